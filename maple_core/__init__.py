@@ -1,0 +1,1 @@
+"""What both commands share: errors, the terminal, config files and text files."""

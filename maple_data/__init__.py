@@ -1,0 +1,1 @@
+"""Turn PDFs into datasets of page latents."""

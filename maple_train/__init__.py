@@ -1,0 +1,1 @@
+"""Train a causal language model on page latents and text."""

@@ -1,0 +1,3 @@
+from maple_train.cli import app
+
+app(prog_name="maple-train")
