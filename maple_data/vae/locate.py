@@ -1,0 +1,205 @@
+"""From a VAE's name to its files on this machine, without importing torch."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any
+from urllib.parse import unquote
+
+from safetensors import SafetensorError, safe_open
+
+from maple_data.vae.interface import VaeError
+
+BUILT_IN = "page"
+PAGE_KIND = "PageVae"
+DIFFUSERS_KINDS = (
+    "AutoencoderKL",
+    "AutoencoderTiny",
+    "AutoencoderDC",
+    "AutoencoderKLQwenImage",
+    "AutoencoderKLFlux2",
+)
+CONFIG = "config.json"
+
+_PAGE_WEIGHTS = ("model.safetensors",)
+# In order of preference: full precision before a variant, and pickles last.
+_DIFFUSERS_WEIGHTS = (
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.safetensors.index.json",
+    "diffusion_pytorch_model.bf16.safetensors",
+    "diffusion_pytorch_model.fp16.safetensors",
+    "diffusion_pytorch_model.bin",
+)
+# diffusers records in these where and when a model was saved. They change no latent.
+_PRIVATE_KEYS = ("_name_or_path", "_diffusers_version")
+_HUB_NAME = re.compile(
+    r"(?:hf://)?(?P<repo>\w[\w.-]*/\w[\w.-]*)(?P<before>/[^@]*)?"
+    r"(?:@(?P<revision>refs/pr/\d+|[^/]+)(?P<after>/.*)?)?"
+)
+_FORMS = "Give 'page', a folder, or a hub id as user/name[/subfolder][@revision]."
+
+# Takes a path within a folder or repository; gives the local file, or None where there is none.
+_Fetch = Callable[[str], Path | None]
+
+
+@dataclass(frozen=True)
+class VaeFiles:
+    """A VAE on this machine.
+
+    `files` are the names in `folder` that make it up, the config first. `kind` is its class.
+    `hub` is its name pinned to a commit, which `locate_vae` accepts again; None off the hub.
+    """
+
+    folder: Path
+    files: tuple[str, ...]
+    kind: str
+    hub: str | None = None
+
+    @cached_property
+    def sha256(self) -> str:
+        """The hash of config and weights: the same wherever the VAE is kept."""
+        digest = hashlib.sha256(self.portable_config())
+        for name in self.files[1:]:
+            with (self.folder / name).open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
+
+    def portable_config(self) -> bytes:
+        """config.json as it should be copied: without the path that diffusers saves in it."""
+        config = _read_json(self.folder / CONFIG)
+        kept = {key: value for key, value in config.items() if key not in _PRIVATE_KEYS}
+        return (json.dumps(kept, indent=2, sort_keys=True) + "\n").encode()
+
+
+def locate_vae(name: str | Path) -> VaeFiles:
+    """Find the VAE `name`, downloading it if need be, and check that its files are whole.
+
+    `name` is "page" (the built-in VAE), a folder, or `user/name[/subfolder][@revision]` on the
+    hub. In a whole pipeline's folder or repository, the VAE under `vae/` is taken.
+    """
+    if name == BUILT_IN:
+        return _in_folder(Path(__file__).parent / "weights")
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        return _in_folder(path.resolve())
+    if path.is_file():
+        raise VaeError(
+            f"The VAE {name} is a single file. Give the folder that holds {CONFIG} and the weights;"
+            " diffusers makes one with from_single_file(...).save_pretrained(folder)."
+        )
+    match = _HUB_NAME.fullmatch(name) if isinstance(name, str) else None
+    if match is None:
+        raise VaeError(f"There is no VAE '{name}': it is neither a folder nor a hub id. {_FORMS}")
+    subfolder = (match["before"] or match["after"] or "").strip("/")
+    return _on_hub(match["repo"], subfolder, unquote(match["revision"] or "main"))
+
+
+def _in_folder(folder: Path) -> VaeFiles:
+    def fetch(name: str) -> Path | None:
+        return folder / name if (folder / name).is_file() else None
+
+    config, subfolder = _find_config(fetch, "", str(folder))
+    return VaeFiles(config.parent, *_collect(fetch, config, subfolder, str(config.parent)))
+
+
+def _on_hub(repo: str, subfolder: str, revision: str) -> VaeFiles:
+    config, subfolder = _find_config(lambda name: _download(repo, name, revision), subfolder, repo)
+    # The cache keeps files under snapshots/<commit>/, so this pins the revision offline too.
+    commit = config.parents[len(PurePosixPath(subfolder).parts)].name
+    pinned = f"{PurePosixPath(repo, subfolder)}@{commit}"
+    files, kind = _collect(lambda name: _download(repo, name, commit), config, subfolder, pinned)
+    return VaeFiles(config.parent, files, kind, pinned)
+
+
+def _find_config(fetch: _Fetch, subfolder: str, shown: str) -> tuple[Path, str]:
+    for candidate in [subfolder] if subfolder else ["", "vae"]:
+        if config := fetch(str(PurePosixPath(candidate, CONFIG))):
+            return config, candidate
+    raise VaeError(f"{PurePosixPath(shown, subfolder)} holds no {CONFIG}, so no VAE. {_FORMS}")
+
+
+def _collect(fetch: _Fetch, config: Path, subfolder: str, shown: str) -> tuple[tuple[str, ...], str]:
+    """The names of the VAE's files, all fetched and checked, and its class."""
+    kind = _read_json(config).get("_class_name")
+    if kind != PAGE_KIND and kind not in DIFFUSERS_KINDS:
+        what = f"is a {kind}" if kind else f"names no _class_name in its {CONFIG}"
+        raise VaeError(f"The model in {shown} {what}. Use a page VAE or one of {', '.join(DIFFUSERS_KINDS)}.")
+
+    def beside(name: str) -> Path | None:
+        return fetch(str(PurePosixPath(subfolder, name)))
+
+    choices = _PAGE_WEIGHTS if kind == PAGE_KIND else _DIFFUSERS_WEIGHTS
+    weights = next((name for name in choices if beside(name)), None)
+    if weights is None:
+        raise VaeError(f"The VAE in {shown} has no weights. Put {choices[0]} beside {CONFIG}.")
+    names = [weights]
+    if weights.endswith(".index.json"):
+        names += sorted(set(_read_json(config.parent / weights).get("weight_map", {}).values()))
+    for name in names:
+        if PurePosixPath(name).name != name or not beside(name):
+            raise VaeError(f"The VAE in {shown} lacks its weights {name}. Copy it again, whole.")
+        if name.endswith(".safetensors"):
+            _check_whole(config.parent / name)
+    return (CONFIG, *names), kind
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise VaeError(f"{path} cannot be read as JSON ({error}). Copy the VAE again.") from error
+    if not isinstance(content, dict):
+        raise VaeError(f"{path} is not a JSON object. Copy the VAE again.")
+    return content
+
+
+def _check_whole(weights: Path) -> None:
+    try:
+        with safe_open(weights, framework="numpy"):
+            pass
+    except (SafetensorError, OSError) as error:
+        raise VaeError(
+            f"The weights {weights} are cut short, damaged or a Git LFS pointer ({error})."
+            " Download or copy them again."
+        ) from error
+
+
+def _download(repo: str, name: str, revision: str) -> Path | None:
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.utils import httpx
+
+    def known_absent() -> bool:
+        cached = try_to_load_from_cache(repo, name, revision=revision)
+        return cached is not None and not isinstance(cached, str)
+
+    try:
+        if re.fullmatch(r"[0-9a-f]{40}", revision) and known_absent():
+            return None
+        return Path(hf_hub_download(repo, name, revision=revision))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except errors.GatedRepoError as error:
+        raise VaeError(
+            f"The VAE {repo} is gated. Accept its terms on the hub, then run `hf auth login`."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise VaeError(
+            f"There is no VAE '{repo}': no such folder here, and no such model on the hub. Check"
+            " the name; if the model is private, run `hf auth login`."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise VaeError(
+            f"The VAE {repo} has no revision '{revision}'. Give a branch, a tag or a commit."
+        ) from error
+    except (OSError, httpx.HTTPError) as error:
+        if known_absent():
+            return None
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise VaeError(
+            f"The VAE '{repo}' is not a folder here, and could not be downloaded from the hub"
+            f" ({cause}). Check the name and the connection, or give a folder that holds it."
+        ) from error
