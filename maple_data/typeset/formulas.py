@@ -1,0 +1,194 @@
+"""TeX formulas to layout trees, through pandoc's MathML.
+
+Pandoc's own typst output is not used. It is code, it names symbols that typst rejects, and it misplaces
+`\\!`, `\\substack` and nested alignments.
+"""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from maple_data.typeset import tex
+from maple_data.typeset.mathml import Layout, LayoutError, from_mathml
+from maple_data.typeset.pandoc import Pandoc
+
+# Standard LaTeX that pandoc lacks, and the nearest that it has. The text keeps the author's spelling.
+_SYNONYMS = {
+    name: synonym
+    for synonym, names in {
+        r"\text": "hbox textnormal textup textsc textmd intertext shortintertext",
+        r"\textit": "emph textsl",
+        r"\dfrac": "cfrac",
+        r"\binom": "dbinom tbinom",
+        r"\mathbf": "bold",
+        r"\boxed": "fbox framebox",
+        r"\phantom": "hphantom",
+        r"\overparen": "overarc wideparen",
+        r"\underset{\longrightarrow}{\lim}": "varinjlim",
+        r"\underset{\longleftarrow}{\lim}": "varprojlim",
+        r"\overline{\lim}": "varlimsup",
+        r"\underline{\lim}": "varliminf",
+        r"\operatorname{lcm}": "lcm",
+        r"{}^\circ": "degree",
+        r"\text{§}": "S",
+        r"\text{¶}": "P",
+        r"\$": "textdollar",
+        r"\\": "cr newline",
+        r"\,": "thinspace",
+        r"\!": "negthinspace",
+        "^": "textsuperscript",
+        "": "smash mathclap mathllap mathrlap clap llap rlap vcenter ensuremath lefteqn shoveleft shoveright",
+    }.items()
+    for name in names.split()
+}
+_SWITCHES = {"rm": "mathrm", "bf": "mathbf", "it": "mathit", "cal": "mathcal", "sf": "mathsf", "tt": "mathtt"}
+_ENVIRONMENTS = {"dcases": "cases", "tabular": "array", "subarray": "array", "displaymath": "equation"}
+_ARROWS = {"mapsto", "hookrightarrow", "Rightarrow", "Leftarrow", "leftrightarrow", "twoheadrightarrow"}
+_SILENT = (
+    r"nonumber|notag|qedhere|hfill?|allowbreak|displaybreak|(?:math)?strut|protect|relax|noindent|centering"
+    r"|tiny|small|[lL]arge|\w+size|(?:small|med|big)skip"
+)
+_ROUNDS = 2  # As written, then with undefined macros spelled out.
+
+
+@dataclass(frozen=True)
+class Formula:
+    tex: str
+    """What the text shows."""
+    layout: Layout | None
+    """What the page shows, or None if it cannot be set."""
+    undefined: tuple[str, ...] = ()
+
+
+def tidy(source: str) -> str:
+    """`source` without what prints nothing, and with its tags as ordinary text, which pandoc would drop."""
+    source = tex.replace_calls(source, r"\w*label|index|color|vspace|vphantom|cline", 1, lambda _: " ")
+    source = tex.replace_calls(source, _SILENT, 0, lambda _: " ")
+    source = tex.replace_calls(source, "textcolor", 1, lambda _: "")
+    source = tex.replace_calls(source, "tag", 1, lambda call: rf"\qquad\text{{({''.join(call.arguments)})}}")
+    # After a number, a percent sign is far more often forgotten than a comment.
+    source = tex.without_comments(re.sub(r"(?<=\d)( ?)%", r"\1\\%", source))
+    return re.sub(r"(?<!\\)((?:\\\\)*)\\$", r"\1", " ".join(source.split())).strip()
+
+
+def convert(pandoc: Pandoc, formulas: Iterable[tuple[str, bool]]) -> dict[tuple[str, bool], Formula]:
+    """Each (tidy TeX, is it displayed), converted.
+
+    A macro that nothing defines is set as its name, `\\Hom{A}{B}` as Hom(A, B), in the text as well.
+    """
+    done: dict[tuple[str, bool], Formula] = {}
+    pending = {key: Formula(key[0], None) for key in formulas}
+    undefined: set[str] = set()
+    for _ in range(_ROUNDS):
+        if not pending:
+            break
+        results = pandoc.mathml([(_for_pandoc(f.tex), display) for (_, display), f in pending.items()])
+        failed = {}
+        for (key, formula), result in zip(pending.items(), results, strict=True):
+            if isinstance(result, str):
+                try:
+                    done[key] = Formula(formula.tex, from_mathml(result), formula.undefined)
+                except LayoutError:
+                    done[key] = formula
+            else:
+                failed[key] = formula
+        undefined |= _undefined(pandoc, {n for f in failed.values() for n in _names(f.tex)} - undefined)
+        pending = {}
+        for key, formula in failed.items():
+            names = tuple(sorted(undefined.intersection(_names(formula.tex))))
+            if names:
+                pending[key] = Formula(_spelled(formula.tex, "|".join(names)), None, names)
+            else:
+                done[key] = formula
+    return done | pending
+
+
+def _names(source: str) -> list[str]:
+    return [name for name in re.findall(r"\\([a-zA-Z]+|.)", source) if name.isalpha() and name.isascii()]
+
+
+def _undefined(pandoc: Pandoc, names: set[str]) -> set[str]:
+    """Those of `names` that mean nothing in a formula. Some others mean something only in their place."""
+    structural = (
+        r"begin|end|left|right|middle|[bB]igg?[lrm]?|(no)?limits|not|hline|over|atop|hspace|multicolumn"
+    )
+    asked = sorted(name for name in names if not re.fullmatch(structural, name))
+    results = (
+        pandoc.mathml([(_for_pandoc(f"{{x\\{name}{{a}}{{b}}}}"), False) for name in asked]) if asked else []
+    )
+    return {name for name, result in zip(asked, results, strict=True) if not isinstance(result, str)}
+
+
+def _spelled(source: str, names: str) -> str:
+    def in_text(call: tex.Call) -> str:
+        # Text cannot hold an operator, so step out of it.
+        pieces = re.split(r"(?<!\\)(\$.*?(?<!\\)\$)", "".join(call.arguments))
+        pieces[::2] = [tex.replace_calls(piece, names, 9, lambda c: f"${spell(c)}$") for piece in pieces[::2]]
+        pieces[1::2] = [_spelled(piece, names) for piece in pieces[1::2]]
+        return f"\\{call.name}{{{''.join(pieces)}}}"
+
+    def spell(call: tex.Call) -> str:
+        groups = [_spelled(group, names) for group in (*call.arguments, *call.options) if group.strip()]
+        return rf"\operatorname{{{call.name}}}" + (f"({', '.join(groups)})" if groups else "")
+
+    def spell_grouped(call: tex.Call) -> str:
+        return f"{{{spell(call)}}}" if call.arguments else spell(call)
+
+    source = tex.replace_calls(source, "text(?:rm|it|bf)?|mbox|intertext", 1, in_text)
+    # `\Z[x]` is a ring, not a macro with an option.
+    source = re.sub(rf"\\({names})(\[[^\[\]]*\])(?!\{{)", r"\\\1 \2", source)
+    return tex.replace_calls(source, names, 9, spell_grouped)
+
+
+def _for_pandoc(source: str) -> str:
+    """The same formula in the part of TeX that pandoc reads."""
+    source = re.sub(r"\\([a-zA-Z]+|.)", lambda m: _SYNONYMS.get(m[1], m[0]) or " ", source)
+    source = re.sub(
+        r"\\(begin|end)\{(\w+)\}", lambda m: f"\\{m[1]}{{{_ENVIRONMENTS.get(m[2], m[2])}}}", source
+    )
+    source = re.sub(r"(?<=\d)(\{,\}|,\\!\s*)(?=\d)", r"\\text{,}", source)
+    source = re.sub(r"(\\begin\{array\}(?:\[\w\])?\s*)\{((?:[^{}]|\{[^{}]*\})*)\}", _columns, source)
+    source = re.sub(r"\\hspace\*?\{(?![\d.]+(em|pt|in|cm)\})[^{}]*\}", r"\\ ", source)
+    source = tex.replace_calls(source, "multicolumn", 3, _spanning)
+    source = tex.replace_calls(source, "|".join(f"x{name}" for name in _ARROWS), 1, _labelled_arrow)
+    source = _grouped(source)
+    outside = re.sub(r"\\begin\{.*\\end\{[^{}]*\}|\\substack\{.*\}|\\&", "", source)
+    if "&" in outside or "\\\\" in outside:
+        kind = "aligned" if "&" in outside else "gathered"
+        return f"\\begin{{{kind}}}{source}\\end{{{kind}}}"
+    return source
+
+
+def _columns(match: re.Match[str]) -> str:
+    return match[1] + "{" + re.sub(r"@\{[^{}]*\}|\s", "", re.sub(r"p\{[^{}]*\}", "l", match[2])) + "}"
+
+
+def _spanning(call: tex.Call) -> str:
+    span = int(call.arguments[0]) if call.arguments and re.fullmatch(r"\d\d?", call.arguments[0]) else 1
+    return "".join(call.arguments[2:]) + "&" * (span - 1)
+
+
+def _labelled_arrow(call: tex.Call) -> str:
+    arrow = rf"\overset{{{''.join(call.arguments)}}}{{\{call.name[1:]}}}"
+    return rf"\underset{{{call.options[0]}}}{{{arrow}}}" if call.options else arrow
+
+
+def _grouped(source: str) -> str:
+    """Plain TeX's `{\\rm d}` and `{a \\over b}`, which act on their whole group, as commands."""
+    if not re.search(r"\\(over|atop|rm|bf|it|cal|sf|tt)(?![a-zA-Z])", source):
+        return source
+    tokens = re.compile(r"\\[a-zA-Z]+|\\.|.", re.DOTALL)
+    before, position = "", 0
+    while match := tokens.match(source, position):
+        token, position = match[0], match.end()
+        if token == "{" and (end := tex.group_end(source, match.start())):
+            token, position = f"{{{_grouped(source[position : end - 1])}}}", end
+        elif token in (r"\over", r"\atop"):
+            after = _grouped(source[position:])
+            return (
+                rf"\frac{{{before}}}{{{after}}}" if token == r"\over" else rf"\substack{{{before}\\{after}}}"
+            )
+        elif token[0] == "\\" and token[1:] in _SWITCHES:
+            return rf"{before}\{_SWITCHES[token[1:]]}{{{_grouped(source[position:])}}}"
+        before += token
+    return before

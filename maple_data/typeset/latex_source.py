@@ -1,0 +1,178 @@
+"""LaTeX source made ready for parsing: one body, its definitions apart, theorems and references written out."""
+
+import re
+from dataclasses import dataclass
+
+from maple_data.typeset import tex
+
+DEFINITION = re.compile(
+    r"\\(?:(?:new|renew|provide)command|DeclareRobustCommand|DeclareMathOperator|DeclarePairedDelimiter"
+    r"|(?P<environment>(?:re)?newenvironment)|(?P<theorem>newtheorem)|(?P<plain>[gex]?def)|(?P<alias>let))"
+    r"(?![a-zA-Z])\*?\s*(?:\{\s*(?P<braced>\\?[^{}\s]+)\s*\}|(?P<bare>\\[a-zA-Z@]+|\\.))"
+)
+INCLUDES = re.compile(r"\w*(input|include|import)\w*|subfile|bibliography|addbibresource")
+LAYOUT = re.compile(
+    r"\w*(label|index|skip|space|break|style|indent|size|counter|length|setup|hook|Hook|phantom)|[hv]fill?"
+    r"|(new|clear|cleardouble)page|make(title|atletter|atother)|tableofcontents|listof\w+|phantomsection"
+    r"|(front|main|back)matter|appendix|centering|ragged\w+|tiny|small|[lL]arge|LARGE|[hH]uge|normalfont"
+    r"|usepackage|usetikzlibrary|tikzset|documentclass|addcontentsline|mark(both|right)|nocite|(define)?color"
+    r"|\w+(family|series|shape)|selectfont|protect|relax|sloppy|item|qed(here)?|[hc]line|(top|mid|bottom)rule"
+    r"|numberwithin|allowdisplaybreaks|graphicspath|printbibliography|leavevmode|null|strut|rule|sf|sc"
+)
+_THEOREMS = {
+    name: title
+    for title, short in {
+        "Theorem": "thm",
+        "Lemma": "lem",
+        "Proposition": "prop",
+        "Corollary": "cor",
+        "Definition": "defn dfn",
+        "Example": "ex",
+        "Exercise": "exer",
+        "Problem": "prob",
+        "Remark": "rem rmk",
+        "Conjecture": "conj",
+        "Axiom": "",
+        "Claim": "",
+        "Convention": "",
+        "Hypothesis": "",
+        "Situation": "",
+    }.items()
+    for name in (title.lower(), *short.split())
+}
+_PART = re.compile(rf"{tex.VERBATIM}|\\(?P<mark>documentclass|(?:begin|end)\s*\{{document\}})|\\.")
+_LIST = re.compile(r"\\(begin|end)\{(?:compact|inpara|aspara)(item|enum|desc)\}")
+_LISTS = {"item": "itemize", "enum": "enumerate", "desc": "itemize"}
+
+
+@dataclass(frozen=True)
+class Manuscript:
+    body: str
+    definitions: list[tuple[str, str]]
+    """The name that each defines, and its source."""
+    content: str
+    """The author's words, as the share kept counts them: no comments, preamble, keys or layout."""
+
+
+def prepare(source: str, preamble: str = "") -> Manuscript:
+    """`preamble` supplies definitions, as the files that `source` would include do."""
+    head, body = _split(tex.without_comments(source))
+    titles: list[str] = []
+
+    def keep_title(call: tex.Call) -> str:
+        titles.append(f"\\{call.name}{{{''.join(call.arguments)}}}")
+        return ""
+
+    head, before = _take_definitions(tex.without_comments(preamble) + "\n" + head)
+    tex.replace_calls(head, "title|author|date", 1, keep_title)
+    includes = re.findall(r"\\(?:input|include)\s*\{[^{}]*\}", head)
+    rest, within = _take_definitions(body)
+    theorems = _THEOREMS | {
+        name: "".join(tex.read_call(text, "", len("\\newtheorem"), 2).arguments[1:])
+        for name, text in before + within
+        if text.startswith("\\newtheorem")
+    }
+    definitions = [
+        (name, text)
+        for name, text in before + within
+        # A definition made of LaTeX's internals changes the layout, and pandoc cannot follow it.
+        if not text.startswith("\\newtheorem") and not re.search(r"\\[a-zA-Z]*@", text)
+    ]
+    # A name defined twice means different things in different places, so those definitions stay in place.
+    names = [name for name, _ in definitions]
+    body = "\n".join([*titles, body if len(set(names)) < len(names) else rest])
+    content = tex.replace_calls(
+        "\n".join([*titles, rest]), rf"{LAYOUT.pattern}|{INCLUDES.pattern}|\w*ref", 9, _unless_prose
+    )
+    return Manuscript("\n".join([*includes, _written_out(body, theorems)]), definitions, content)
+
+
+def cited(call: tex.Call) -> str:
+    """A citation or a reference that nothing resolves, as its key in brackets."""
+    notes = [note for note in call.options if note.strip()] if "cite" in call.name else []
+    key = re.sub(r"([_#&^$])", r"\\\1{}", call.arguments[-1]) if call.arguments else ""
+    return "{[}" + ", ".join([key, *notes]) + "{]}"
+
+
+def _unless_prose(call: tex.Call) -> str:
+    # Switches such as `\small{words}` and `\item[words]` have no arguments of their own.
+    prose = re.fullmatch(r"item|\w*(size|indent)|tiny|small|[lL]arge|href|hyperref", call.name)
+    return " ".join(["", *call.options, *call.arguments[-1:], ""]) if prose else " "
+
+
+def _split(source: str) -> tuple[str, str]:
+    """All preambles, and all else, of one document or several joined."""
+    heads, bodies, done = [], [], 0
+    in_head = None  # Unknown until the first mark.
+    for match in _PART.finditer(source):
+        if mark := match["mark"]:
+            begins = mark.startswith("begin")
+            is_head = (begins and in_head is not False) or (in_head is None and mark == "documentclass")
+            (heads if is_head else bodies).append(source[done : match.start()])
+            in_head = mark == "documentclass"
+            done = match.start() if in_head else match.end()
+    return "\n".join(heads), "\n\n".join([*bodies, source[done:]])
+
+
+def _take_definitions(source: str) -> tuple[str, list[tuple[str, str]]]:
+    pattern = re.compile(rf"{tex.VERBATIM}|{DEFINITION.pattern}|\\.")
+    pieces, definitions, done, position = [], [], 0, 0
+    while match := pattern.search(source, position):
+        position = match.end()
+        if not (name := match["braced"] or match["bare"]):
+            continue
+        if match["alias"] or match["plain"]:
+            tail = r"\s*=?\s*(\\[a-zA-Z@]+|\\?.)" if match["alias"] else r"[^{}\n]*"
+            position += len(found[0]) if (found := re.compile(tail).match(source, position)) else 0
+        if not match["alias"]:
+            most = 2 if match["environment"] or "Paired" in match[0] else 1
+            position = tex.read_call(source, name, position, most).end
+        if match["theorem"] and source.startswith("[", position):
+            position = tex.group_end(source, position) or position
+        definitions.append((name, source[match.start() : position]))
+        pieces.append(source[done : match.start()])
+        done = position
+    return "".join([*pieces, source[done:]]), definitions
+
+
+def _written_out(body: str, theorems: dict[str, str]) -> str:
+    """Spell out what pandoc would drop or keep as metadata: theorems, references, titles, item labels."""
+    numbers: dict[str, int] = {}
+    count = 0
+
+    def environment(match: re.Match[str]) -> str:
+        nonlocal count
+        name = (match["name"] or "").rstrip("*")
+        if name not in theorems and name not in ("abstract", "proof"):
+            return match[0]
+        if match["side"] == "end":
+            return " ∎\n\n" if name == "proof" else "\n\n"
+        title = theorems.get(name) or name.title()
+        if name in theorems and not match["name"].endswith("*"):
+            count += 1
+            title, numbers[match["key"]] = f"{title} {count}", count
+        note = f" ({match['note']})" if match["note"] else ""
+        return f"\n\n\\{'emph' if name == 'proof' else 'textbf'}{{{title}{note}.}} "
+
+    def reference(call: tex.Call) -> str:
+        key = call.arguments[-1] if call.arguments else ""
+        return str(numbers[key]) if key in numbers else cited(call)
+
+    def title(call: tex.Call) -> str:
+        return f"\n\n\\{'chapter' if call.name == 'title' else 'textrm'}{{{''.join(call.arguments)}}}\n\n"
+
+    body = re.sub(
+        rf"{tex.VERBATIM}|\\(?P<side>begin|end)\s*\{{(?P<name>[^{{}}]*)\}}"
+        r"(?:(?<=\})[ \t]*\[(?P<note>(?:[^\[\]{}]|\{[^{}]*\}|\[[^\[\]]*\])*+)\])?"
+        r"(?=(?:\s*\\\w*label\{(?P<key>[^{}]*)\})?)",
+        environment,
+        _LIST.sub(lambda match: f"\\{match[1]}{{{_LISTS[match[2]]}}}", body),
+    )
+    body = tex.replace_calls(body, r"(?:eq|auto|page|[cC])?ref|(?:paren|text|auto)?cite[a-z]*", 1, reference)
+    body = tex.replace_calls(body, "title|author|date", 1, title)
+    body = re.sub(r"\\(begin|end)\{description\}", r"\\\1{itemize}", body)
+    return re.sub(
+        rf"{tex.VERBATIM}|\\item\s*\[(?P<label>[^\[\]]*)\]",
+        lambda match: f"\\item \\textbf{{{match['label']}}} " if match["label"] else match[0],
+        body,
+    )

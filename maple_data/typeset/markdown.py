@@ -1,0 +1,109 @@
+"""Markdown with TeX mathematics, and plain text, to pandoc's tree.
+
+Most "Markdown" in a corpus is prose that never meant to be parsed, so the dialect is narrow, and what
+could be either arithmetic or markup is read as arithmetic.
+"""
+
+import re
+
+from maple_data.typeset.latex import LatexReader
+from maple_data.typeset.latex_source import DEFINITION
+from maple_data.typeset.losses import Losses
+from maple_data.typeset.pandoc import Element, Pandoc
+
+_SYNTAX = (
+    "markdown_strict+tex_math_dollars+tex_math_single_backslash+raw_tex+latex_macros+pipe_tables+footnotes"
+    "+backtick_code_blocks+fenced_code_blocks+strikeout+intraword_underscores+startnum+space_in_atx_header"
+    "+lists_without_preceding_blankline+all_symbols_escapable+markdown_in_html_blocks"
+)
+_FRONT_MATTER = re.compile(r"\A---\n((?:[\w-]+:.*\n(?:[ \t-].*\n)*?)+)(?:---|\.\.\.)\n")
+_LINE = r"(?:[^\n]|\n(?![ \t]*\n))"  # Any character short of a blank line.
+_SPANS = re.compile(
+    r"(?P<fence>^[ \t]*(?:```+|~~~+))(?s:.*?)^(?P=fence)|`[^`\n]+`|^(?: {4}|\t)[^$\n]*$"
+    r"|\[asy\](?P<asy>(?s:.*?))\[/asy\]"
+    rf"|\\\({_LINE}*?\\\)|\\\[{_LINE}*?\\\]|\\begin\{{(?P<name>[\w*]+)\}}(?s:.*?)\\end\{{(?P=name)\}}|\\."
+    rf"|\$\$(?P<display>(?s:.{{1,4000}}?))\$\$|\$(?P<inline>(?:\\.|(?![$\\]){_LINE})++)\$(?!\d)"
+    r"|(?P<literal>\$|(?<=[0-9A-Za-z)])\*(?=[0-9A-Za-z($]|\.\d)|_{4,}(?=.*\w)|(?<=\w )_{3,})",
+    re.MULTILINE,
+)
+_TAG = re.compile(
+    r"<!--.*-->|</?(a|b|i|u|p|br|hr|em|strong|span|div|center|font|small|code|pre|ul|ol|li|h[1-6]|sub|sup"
+    r"|table|thead|tbody|tr|td|th|details|summary|blockquote|img)(\s+[\w-]+=(\"[^\"]*\"|'[^']*'|\w+))*\s*/?>",
+    re.DOTALL | re.IGNORECASE,
+)
+_LINES_A_PARAGRAPH = 400
+
+
+def read_markdown(pandoc: Pandoc, source: str, definitions: str) -> list[Element]:
+    if front := _FRONT_MATTER.match(source):
+        title = re.search(r"^title:\s*[\"']?(.*?)[\"']?\s*$", front[1], re.MULTILINE)
+        source = (f"# {title[1]}\n\n" if title else "") + source[front.end() :]
+    pieces, position = [f"{definitions}\n"], 0
+    while match := _SPANS.search(source, position):
+        text, end = _guarded(match)
+        pieces += [source[position : match.start()], text]
+        position = end
+    return pandoc.read("".join([*pieces, source[position:]]), _SYNTAX)[0]
+
+
+def _guarded(match: re.Match[str]) -> tuple[str, int]:
+    """A span rewritten so that pandoc reads it as it was meant, and where to go on from."""
+    if match["asy"] is not None:  # A drawing's source, as MATH has them.
+        return f"\n\n~~~~~~\n{match[0]}\n~~~~~~\n\n", match.end()
+    if match["literal"]:
+        return "".join(f"\\{character}" for character in match[0]), match.end()
+    if match["display"]:
+        return "$$" + re.sub(r"\n\s*", " ", _no_comments(match["display"])) + "$$", match.end()
+    if inline := match["inline"]:
+        words = re.sub(r"\\[a-zA-Z]+(\{[^{}]*\})?", "", inline)
+        loose = inline != inline.strip()
+        prose = loose and "\\" not in inline and re.search(r"[a-zA-Z]{3}|^\d[\d,.]*\s+[a-z]{2}", words)
+        if (
+            prose
+            or not inline.strip()
+            or re.match(r"[\d,.]+ [a-z]{2,} [a-z]{2,}|<<\d|[\d.,]+[^\\]*<<", inline)
+        ):
+            return "\\$", match.start() + 1  # A price: its partner may yet open a formula.
+        # Pandoc wants no space inside the dollars. A final `\ ` is a space too.
+        return "$" + re.sub(r"(?<!\\)\\$", "", " ".join(inline.split())).strip() + "$", match.end()
+    return match[0], match.end()
+
+
+def _no_comments(formula: str) -> str:
+    return re.sub(r"(?<!\\)%.*\n", "\n", formula)
+
+
+def read_plain(source: str) -> list[Element]:
+    """Every character is literal, and every line ends where it did."""
+    blocks = []
+    for paragraph in re.split(r"\n\s*\n", source.replace("\f", "\n\n").expandtabs(4)):
+        lines = [line.rstrip() for line in paragraph.split("\n") if line.strip()]
+        for start in range(0, len(lines), _LINES_A_PARAGRAPH):  # Bounds the memory that layout takes.
+            inlines: list[Element] = []
+            for line in lines[start : start + _LINES_A_PARAGRAPH]:
+                inlines += [{"t": "LineBreak"}, {"t": "Str", "c": line}]
+            blocks.append({"t": "Para", "c": inlines[1:]})
+    return blocks
+
+
+def unread(latex: LatexReader, losses: Losses, syntax: str, source: str) -> list[Element]:
+    """Blocks for the TeX or HTML inside Markdown. What is not plainly markup, such as `C:\\Users`, is text."""
+    if syntax == "html" and (tag := _TAG.fullmatch(source.strip())):
+        name = (tag[1] or "").lower()
+        if name == "img":
+            losses.add("image", source)
+        return [{"t": "Para", "c": [{"t": "LineBreak"}]}] if name == "br" else []
+    if syntax != "html":
+        if DEFINITION.match(source):
+            return []
+        if re.match(r"\\(begin|text(bf|it|tt|rm|sc)?|emph|underline|(sub)*section\*?)\{", source):
+            return latex.read(source)
+        if re.match(r"\\(boxed|d?frac|sqrt)\{", source):
+            return [{"t": "Para", "c": [{"t": "Math", "c": [{"t": "InlineMath"}, source]}]}]
+    return read_plain(source)
+
+
+def content(source: str) -> str:
+    """The author's words, as the share kept counts them: no link targets, tags or comments."""
+    source = re.sub(r"<!--.*?-->|(?<=\])\((?:https?:|[./#])[^()\s]*\)", " ", source, flags=re.DOTALL)
+    return re.sub(r"<[^<>]*>", lambda match: " " if _TAG.fullmatch(match[0]) else match[0], source)

@@ -1,0 +1,54 @@
+"""The pandoc of the pypandoc wheel, kept running and sandboxed. It parses; it never writes a page."""
+
+import importlib.util
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from maple_data.typeset.child import Child
+
+Element = dict[str, Any]
+"""A node of pandoc's JSON syntax tree: its type is under "t" and its contents under "c"."""
+
+
+class ParseError(Exception):
+    """Pandoc refuses the text."""
+
+
+def executable() -> Path:
+    """The wheel's own pandoc, never another on the PATH: the sandbox needs a recent one."""
+    spec = importlib.util.find_spec("pypandoc")
+    path = Path(spec.origin).parent / "files" / "pandoc" if spec and spec.origin else None
+    if path is None or not path.exists():
+        raise ModuleNotFoundError(name="pypandoc_binary")
+    return path
+
+
+class Pandoc:
+    def __init__(self, seconds: float) -> None:
+        script = Path(__file__).with_name("pandoc.lua")
+        # The heap limit ends a macro that expands without bound.
+        self._child = Child([str(executable()), "+RTS", "-M2g", "-RTS", "lua", str(script)])
+        self._seconds = seconds
+
+    def read(self, text: str, syntax: str) -> tuple[list[Element], int]:
+        """The blocks of `text`, and how many files it tried to include."""
+        reply = self._child.ask({"text": text, "format": syntax}, self._seconds)
+        if "error" in reply["answer"]:
+            raise ParseError(reply["answer"]["error"])
+        refused = sum(entry["type"] == "CouldNotLoadIncludeFile" for entry in reply["log"] or ())
+        return reply["answer"]["blocks"], refused
+
+    def mathml(self, formulas: Sequence[tuple[str, bool]]) -> list[str | ParseError]:
+        """For each (TeX, is it displayed), a `<math>` element or the reason that there is none."""
+        reply = self._child.ask({"formulas": formulas}, self._seconds)
+        reasons = {entry.get("contents"): entry.get("message", "") for entry in reply["log"] or ()}
+        paragraphs = re.findall(r"<p>(.*?)</p>", reply["answer"]["html"], re.DOTALL)
+        return [
+            html if html.startswith("<math") else ParseError(reasons.get(tex, ""))
+            for (tex, _), html in zip(formulas, paragraphs, strict=True)
+        ]
+
+    def close(self) -> None:
+        self._child.close()

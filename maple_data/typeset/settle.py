@@ -1,0 +1,88 @@
+"""The tree's last filter: formulas are converted, and what cannot be set is taken out and counted."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterable
+
+from maple_data.typeset import formulas, tex
+from maple_data.typeset.latex import GAP
+from maple_data.typeset.losses import Losses
+from maple_data.typeset.mathml import characters
+from maple_data.typeset.pandoc import Pandoc
+from maple_data.typeset.tree import Node, walk
+
+Missing = Callable[[Iterable[str]], set[str]]
+"""Picks out the characters that no font has."""
+
+
+def settle(blocks: list[Node], pandoc: Pandoc, missing: Missing, losses: Losses) -> list[Node]:
+    """`blocks` with nothing left in them that the page cannot show."""
+    maths = [item for item in walk(blocks) if not isinstance(item, str) and item["t"] == "math"]
+    for item in maths:
+        item["tex"] = formulas.tidy(item["tex"])
+    keys = [(m["tex"], m["display"]) for m in maths if m["tex"] and not tex.DIAGRAM.search(m["tex"])]
+    converted = formulas.convert(pandoc, keys)
+    printed = {
+        c for item in walk(blocks) if isinstance(item, str) for c in unicodedata.normalize("NFC", item)
+    }
+    printed.update(c for formula in converted.values() if formula.layout for c in characters(formula.layout))
+    absent = missing(printed)
+
+    def formula_of(item: Node) -> Node:
+        if not item["tex"]:
+            return ""
+        formula = converted.get((item["tex"], item["display"]))
+        if formula is None or formula.layout is None or absent.intersection(characters(formula.layout)):
+            losses.add("formula" if formula else "diagram", item["tex"])
+            return f" {GAP['c']} " if item["display"] else GAP["c"]
+        for name in formula.undefined:
+            losses.add("undefined_macro", f"\\{name}")
+        return {**item, "tex": formula.tex, "layout": formula.layout}
+
+    def text_of(text: str) -> str:
+        text = unicodedata.normalize("NFC", text)
+        if absent.isdisjoint(text):
+            return text
+        for character in text:
+            if character in absent:
+                losses.add("glyph", f"U+{ord(character):04X}")
+        return "".join(" " if c.isspace() and c in absent else "" if c in absent else c for c in text)
+
+    def settled(nodes: list[Node], trim: bool) -> list[Node]:
+        result: list[Node] = []
+        for item in nodes:
+            if isinstance(item, str):
+                item = text_of(item)
+            elif item["t"] == "math":
+                item = formula_of(item)
+            else:
+                item = {**item, "c": settled(item["c"], item["t"] in ("para", "heading", "cell"))}
+                if not item["c"] and item["t"] not in ("break", "rule", "cell", "item"):
+                    continue
+            _append(result, item)
+        return _trimmed(result) if trim else result
+
+    return settled(blocks, False)
+
+
+def _append(nodes: list[Node], item: Node) -> None:
+    """Join neighbouring strings, with one space where something between two spaces has gone."""
+    if not isinstance(item, str):
+        nodes.append(item)
+    elif nodes and isinstance(nodes[-1], str):
+        nodes[-1] += item.lstrip(" ") if nodes[-1].endswith(" ") else item
+    elif item:
+        nodes.append(item)
+
+
+def _trimmed(inlines: list[Node]) -> list[Node]:
+    """Without line breaks and stray spaces at either end. Two or more leading spaces are an indent."""
+    inlines = list(inlines)
+    for end, stray in ((0, r"^ (?! )|^\s+$"), (-1, r"\s+$")):
+        while inlines:
+            if isinstance(inlines[end], str):
+                inlines[end] = re.sub(stray, "", inlines[end])
+            if inlines[end] and (isinstance(inlines[end], str) or inlines[end]["t"] != "break"):
+                break
+            del inlines[end]
+    return inlines
