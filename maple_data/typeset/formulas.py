@@ -151,7 +151,10 @@ def _for_pandoc(source: str) -> str:
     source = re.sub(r"\\hspace\*?\{(?![\d.]+(em|pt|in|cm)\})[^{}]*\}", r"\\ ", source)
     source = tex.replace_calls(source, "multicolumn", 3, _spanning)
     source = tex.replace_calls(source, "|".join(f"x{name}" for name in _ARROWS), 1, _labelled_arrow)
-    source = _grouped(source)
+    source = re.sub(r"\\displaystyle\s*(?=\\right\b|\}|$)", "", _grouped(source))
+    # Pandoc slants `\mathbf`, and knows `\not` only before symbols.
+    source = re.sub(r"\\mathbf(?:\s*\{([A-Za-z0-9]+)\}| ([A-Za-z0-9]))", r"\\textbf{\1\2}", source)
+    source = re.sub(r"\\not\s*(\\operatorname\{\w+\})", r"\\cancel{\1}", source)
     outside = re.sub(r"\\begin\{.*\\end\{[^{}]*\}|\\substack\{.*\}|\\&", "", source)
     if "&" in outside or "\\\\" in outside:
         kind = "aligned" if "&" in outside else "gathered"

@@ -54,19 +54,24 @@ def _guarded(match: re.Match[str]) -> tuple[str, int]:
         return "".join(f"\\{character}" for character in match[0]), match.end()
     if match["display"]:
         return "$$" + re.sub(r"\n\s*", " ", _no_comments(match["display"])) + "$$", match.end()
+    if match["fence"]:  # Pandoc reads no fence whose first line it does not understand.
+        return match["fence"] + match[0][match[0].index("\n") :], match.end()
     if inline := match["inline"]:
-        words = re.sub(r"\\[a-zA-Z]+(\{[^{}]*\})?", "", inline)
-        loose = inline != inline.strip()
-        prose = loose and "\\" not in inline and re.search(r"[a-zA-Z]{3}|^\d[\d,.]*\s+[a-z]{2}", words)
-        if (
-            prose
-            or not inline.strip()
-            or re.match(r"[\d,.]+ [a-z]{2,} [a-z]{2,}|<<\d|[\d.,]+[^\\]*<<", inline)
-        ):
-            return "\\$", match.start() + 1  # A price: its partner may yet open a formula.
+        if _is_price(inline):
+            return "\\$", match.start() + 1  # Its partner may yet open a formula.
         # Pandoc wants no space inside the dollars. A final `\ ` is a space too.
         return "$" + re.sub(r"(?<!\\)\\$", "", " ".join(inline.split())).strip() + "$", match.end()
     return match[0], match.end()
+
+
+def _is_price(between: str) -> bool:
+    """Whether the text between two dollar signs is prose that follows a price, and not a formula."""
+    plain = re.sub(r"\\[a-zA-Z]+(\{[^{}]*\})?", r"\\", between)
+    prose = re.search(r"[a-zA-Z]{2} [a-zA-Z]{2}|[.?!]\s+[A-Z]", plain)
+    if (prose and re.match(r"[\d.]", plain)) or re.search(r"<<[^<>]*=[^<>]*>>", plain):  # GSM8K's <<1+1=2>>
+        return True
+    loose = between != between.strip() and (plain[0].isdigit() or not re.search(r"[\\^_]", plain))
+    return not between.strip() or (loose and bool(re.search(r"[a-zA-Z]{3}|^[\d,.]+\s+[a-z]{2}", plain)))
 
 
 def _no_comments(formula: str) -> str:

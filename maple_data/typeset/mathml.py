@@ -11,6 +11,7 @@ Layout = dict[str, Any]
 _DEEPEST = 40  # Typst allows 80 nested calls, and the document's own structure takes some.
 _APPLICATION = "\u2061"
 _INVISIBLE = str.maketrans("", "", "\u2061\u2062\u2063\u2064")
+_FENCES = str.maketrans("∣∥", "|‖")  # The relations do not stretch.
 _SPANNING = {
     ("mover", "¯"): "overline",
     ("mover", "⏞"): "overbrace",
@@ -113,7 +114,7 @@ def _row(element: ElementTree.Element, children: list[Layout]) -> Layout:
     if any(stretchy):
         # Typst stretches whatever stands at either end, so a missing fence is an empty one.
         ends = [
-            {"t": "symbol", "s": child["s"]} if is_fence and child.get("s") else None
+            {"t": "symbol", "s": child["s"].translate(_FENCES)} if is_fence and child.get("s") else None
             for child, is_fence in zip((children[0], children[-1]), stretchy, strict=True)
         ]
         inner = children[bool(ends[0]) : len(children) - bool(ends[1])]

@@ -69,6 +69,8 @@ def _append(nodes: list[Node], item: Node) -> None:
     """Join neighbouring strings, with one space where something between two spaces has gone."""
     if not isinstance(item, str):
         nodes.append(item)
+    elif nodes and not isinstance(nodes[-1], str) and nodes[-1].get("display"):
+        nodes += filter(None, [item.lstrip()])
     elif nodes and isinstance(nodes[-1], str):
         nodes[-1] += item.lstrip(" ") if nodes[-1].endswith(" ") else item
     elif item:
