@@ -1,1 +1,16 @@
-"""Turn PDFs into datasets of page latents."""
+"""Turn PDFs into datasets of page latents, and read them."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from maple_data.dataset import Dataset, Page, collate, open_dataset
+
+__all__ = ["Dataset", "Page", "collate", "open_dataset"]
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that `maple-data --help` and the renderer's process do not pay for Arrow.
+    if name in __all__:
+        return getattr(importlib.import_module("maple_data.dataset"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,147 @@
+"""A dataset held open for change: the lease, the published state, and the receipts beyond it."""
+
+import contextlib
+import json
+import logging
+import os
+import re
+import secrets
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+
+from maple_data.dataset import journal
+from maple_data.dataset.card import CARD, dataset_card
+from maple_data.dataset.errors import DamagedDataset, DatasetError
+from maple_data.dataset.lease import Lease
+from maple_data.dataset.manifest import MANIFEST, Format, Manifest, Settings, VaeRecord, read_manifest
+from maple_data.dataset.settle import Keys, scan_keys
+from maple_data.dataset.store import WORK, Store, open_store
+from maple_data.dataset.stored_vae import FOLDER as VAE_FOLDER
+from maple_data.dataset.tables import FileRecord, Shard, file_records, gather, read_shards_table, scan_table
+
+logger = logging.getLogger(__name__)
+
+SUSPECTS = f"{WORK}/damaged.json"
+"""The shards that `verify` found damaged, for the next build to redo."""
+_LITTER = re.compile(r"\.DS_Store|Thumbs\.db|lost\+found|\._.*|\.manifest\.json\..*\.partial")
+# Only files named as this package names them are ever deleted.
+_OURS = re.compile(r"data/[0-9a-f]/\.?[0-9a-f]{20}\.(zarr/|parquet).*|tables/\.?\w+-[0-9a-f]{16}\.parquet.*")
+
+
+def existing_manifest(store: Store) -> Manifest | None:
+    """The manifest to add to, or None for a place that is free. Any other folder is refused."""
+    names = {name for name in store.entries() if not _LITTER.fullmatch(name)}
+    if MANIFEST in names and (manifest := read_manifest(store)):
+        # An attempt that committed nothing binds no one to its settings.
+        return (
+            manifest if manifest.tables or not journal.Journal(store, manifest.journal).is_empty() else None
+        )
+    if names and not (WORK in names and names <= {WORK, VAE_FOLDER}):
+        raise DatasetError(
+            f"{store.location} is not a MAPLE dataset and is not empty (it holds '{min(names - {WORK})}' "
+            f"but no {MANIFEST}), so nothing was written. Choose a new or empty folder."
+        )
+    return None
+
+
+def new_manifest(format: Format, vae: VaeRecord, settings: Settings) -> Manifest:
+    return Manifest(format=format, vae=vae, settings=settings, journal=secrets.token_hex(8))
+
+
+@contextlib.contextmanager
+def hold(location: str | os.PathLike[str]) -> Iterator[tuple[Store, Lease, Manifest | None]]:
+    """Become the one writer of a dataset, or of a place for a new one."""
+    store = open_store(location)
+    existing_manifest(store)  # A stranger's folder must not get even a lease.
+    with Lease(store) as lease:
+        yield store, lease, existing_manifest(store)
+
+
+class Draft:
+    """Change `files` and `manifest`, commit receipts to `journal`, then `publish`."""
+
+    def __init__(self, store: Store, lease: Lease, manifest: Manifest) -> None:
+        self.store, self.lease, self.manifest = store, lease, manifest
+        self.files: list[FileRecord] = []
+        self.shards: list[Shard] = []
+        if manifest.tables:
+            self.files = file_records(scan_table(store, manifest.tables.files))
+            self.shards = read_shards_table(store, manifest.tables.shards)
+        else:
+            store.write(MANIFEST, manifest.to_bytes())
+        self._lost: set[str] = set()
+
+    @property
+    def journal(self) -> journal.Journal:
+        return journal.Journal(self.store, self.manifest.journal)
+
+    def all_shards(self, receipts: bool = True) -> list[Shard]:
+        shards = self.shards + (self.journal.shards() if receipts else [])
+        return [shard for shard in shards if shard.name not in self._lost]
+
+    def ledger(self, receipts: bool = True) -> Iterator[tuple[pa.RecordBatch, bool]]:
+        """Published rows and then the receipts', each batch with whether it is from receipts."""
+        if self.manifest.tables:
+            yield from ((batch, False) for batch in scan_table(self.store, self.manifest.tables.ledger))
+        if receipts:
+            yield from ((batch, True) for batch in gather(self.journal.ledger()))
+
+    def keys(self, documents: Sequence[FileRecord], shards: Sequence[Shard], receipts: bool = True) -> Keys:
+        return scan_keys(
+            self.ledger(receipts),
+            {record.doc_id: n for n, record in enumerate(documents)},
+            {shard.name: n for n, shard in enumerate(shards)},
+        )
+
+    def forget_damaged_shards(self) -> int:
+        """Give up shards with a missing or cut file, or that `verify` flagged. Returns how many."""
+        sizes = self.store.sizes("data")
+        suspects = set()
+        with contextlib.suppress(FileNotFoundError):
+            suspects = set(json.loads(self.store.read(SUSPECTS)))
+        for shard in self.all_shards():
+            whole = all(sizes.get(file.name) == file.size for file in shard.files)
+            if not whole or (shard.name in suspects and shard_damage(self.store, shard)):
+                logger.warning(
+                    "Shard %s is damaged. Its %d pages will be built again.", shard.name, shard.rows
+                )
+                self._lost.add(shard.name)
+        return len(self._lost)
+
+    def commit(self, manifest: Manifest, shards: list[Shard]) -> None:
+        """Publish, in one write, a manifest whose tables and shards are already stored."""
+        self.lease.check()
+        self.store.write(MANIFEST, manifest.to_bytes())
+        self.manifest, self.shards = manifest, shards
+        self.tidy()
+
+    def tidy(self) -> None:
+        """Bring the card up to date, then delete the files that nothing names."""
+        if tables := self.manifest.tables:
+            card = dataset_card(self.manifest, self.shards).encode()
+            if CARD not in self.store.entries() or self.store.read(CARD) != card:
+                self.store.write(CARD, card)
+        named = {file.name for shard in self.shards + self.journal.shards() for file in shard.files}
+        if tables:
+            named |= {tables.files.name, tables.ledger.name, tables.shards.name}
+        stored = self.store.sizes("data") | self.store.sizes("tables")
+        garbage = [name for name in stored if name not in named and _OURS.fullmatch(name)]
+        garbage += [
+            name
+            for name in self.store.sizes(WORK)
+            if name.startswith(journal.PREFIX) and not name.startswith(f"{self.journal.folder}/")
+        ]
+        self.lease.check()
+        self.store.delete(garbage)
+
+
+def shard_damage(store: Store, shard: Shard) -> list[str]:
+    """What is wrong with each of the shard's files, reading every byte."""
+    problems = []
+    for file in shard.files:
+        try:
+            store.read_checked(file)
+        except DamagedDataset as error:
+            problems.append(str(error))
+    return problems

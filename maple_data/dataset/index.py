@@ -1,0 +1,82 @@
+"""What a trainer needs to plan batches, read from the ledger and not from shards."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from maple_data.dataset.store import Store, StoredFile
+from maple_data.dataset.tables import positions, scan_table
+
+_NUMBERS = {
+    "number": np.int32,
+    "tokens": np.int32,
+    "row": np.int32,
+    "checksum": np.uint64,
+    "text_checksum": np.uint32,
+}
+
+
+class PageIndex:
+    """One entry for each page, ordered by (doc_id, number) as the dataset is.
+
+    `doc` [N] indexes `doc_ids`, the sorted ids of the documents that have a page. `number` and `tokens`
+    [N] are page numbers and lengths. The other arrays locate and check a page's bytes.
+    """
+
+    def __init__(
+        self, store: Store, ledger: StoredFile, pages: int, doc_ids: Sequence[str], shards: Sequence[str]
+    ) -> None:
+        self._store, self._ledger = store, ledger
+        lookups = {
+            "doc_id": {doc_id: n for n, doc_id in enumerate(doc_ids)},
+            "shard": {name: n for n, name in enumerate(shards)},
+        }
+        columns: dict[str, NDArray[Any]] = {
+            name: np.empty(pages, _NUMBERS.get(name, np.int32)) for name in (*lookups, *_NUMBERS)
+        }
+        start = 0
+        for batch in map(_stored, scan_table(store, ledger, list(columns))):
+            for name, column in columns.items():
+                values = positions(batch[name], lookups[name]) if name in lookups else batch[name].to_numpy()
+                column[start : start + len(batch)] = values
+            start += len(batch)
+        self._order = np.argsort(columns["doc_id"].astype(np.int64) << 32 | columns["number"], kind="stable")
+
+        present = np.bincount(columns["doc_id"], minlength=len(doc_ids)) > 0
+        self.doc_ids = np.array(doc_ids, object)[present]
+        self.doc = (np.cumsum(present, dtype=np.int32) - 1)[columns.pop("doc_id")[self._order]]
+        self.number = columns.pop("number")[self._order]
+        self.tokens = columns.pop("tokens")[self._order]
+        self.shard = columns.pop("shard")[self._order]
+        self.row = columns.pop("row")[self._order]
+        self.checksum = columns.pop("checksum")[self._order]
+        self.text_checksum = columns.pop("text_checksum")[self._order]
+
+    def tile_counts(self, page: int) -> NDArray[np.int64]:
+        """The page's foreground cells in each 256 px tile, [tile rows, tile columns]."""
+        counts, ends, widths = self._tiles
+        at = self._order[page]
+        return counts[ends[at] : ends[at + 1]].astype(np.int64).reshape(-1, widths[at])
+
+    @cached_property
+    def _tiles(self) -> tuple[NDArray[np.int16], NDArray[np.int64], NDArray[np.int16]]:
+        counts, lengths, widths = [], [np.zeros(1, np.int32)], []
+        for batch in map(
+            _stored, scan_table(self._store, self._ledger, ["row", "tile_counts", "tile_columns"])
+        ):
+            counts.append(batch["tile_counts"].flatten().to_numpy())
+            lengths.append(batch["tile_counts"].value_lengths().to_numpy())
+            widths.append(batch["tile_columns"].to_numpy())
+        return (
+            np.concatenate(counts),
+            np.cumsum(np.concatenate(lengths), dtype=np.int64),
+            np.concatenate(widths),
+        )
+
+
+def _stored(batch: pa.RecordBatch) -> pa.RecordBatch:
+    return batch.filter(batch["row"].is_valid())

@@ -1,0 +1,74 @@
+"""Receipts: small synced files that commit finished work until it is published."""
+
+import dataclasses
+import json
+import logging
+import secrets
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import pyarrow as pa
+import xxhash
+
+from maple_data.dataset.store import WORK, Store
+from maple_data.dataset.tables import FILES, LEDGER, FileRecord, Shard, file_batches, file_records, to_batches
+
+logger = logging.getLogger(__name__)
+
+PREFIX = f"{WORK}/journal-"
+_READ_TOGETHER = 64
+
+
+class Journal:
+    """Each receipt is an Arrow stream behind a 16-byte hash. A damaged one only means work done again."""
+
+    def __init__(self, store: Store, name: str) -> None:
+        self._store, self.folder = store, PREFIX + name
+
+    def commit_files(self, records: Sequence[FileRecord]) -> None:
+        """Record files that have been hashed and counted."""
+        self._write(f"files-{secrets.token_hex(8)}", FILES, file_batches(records))
+
+    def commit_pages(self, rows: Sequence[dict[str, Any]], shard: Shard | None) -> None:
+        """Record ledger rows, and the shard that holds the written ones."""
+        schema = LEDGER.with_metadata({"shard": json.dumps(dataclasses.asdict(shard))}) if shard else LEDGER
+        name = f"pages-{rows[0]['doc_id'][:16]}-{rows[0]['number']:09}-{secrets.token_hex(4)}"
+        self._write(name, schema, to_batches(rows, LEDGER))
+
+    def is_empty(self) -> bool:
+        return not self._store.entries(self.folder)
+
+    def files(self) -> list[FileRecord]:
+        return file_records(batch for table in self._read("files-") for batch in table.to_batches())
+
+    def shards(self) -> list[Shard]:
+        found = (table.schema.metadata for table in self._read("pages-"))
+        return [Shard.from_dict(json.loads(metadata[b"shard"])) for metadata in found if metadata]
+
+    def ledger(self) -> Iterator[pa.RecordBatch]:
+        for table in self._read("pages-"):
+            yield from table.replace_schema_metadata().to_batches()
+
+    def _write(self, name: str, schema: pa.Schema, batches: Iterator[pa.RecordBatch]) -> None:
+        sink = pa.BufferOutputStream()
+        options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+        with pa.ipc.new_stream(sink, schema, options=options) as writer:
+            for batch in batches:
+                writer.write_batch(batch)
+        data = sink.getvalue().to_pybytes()
+        self._store.write(f"{self.folder}/{name}", xxhash.xxh3_128_digest(data) + data)
+
+    def _read(self, kind: str) -> Iterator[pa.Table]:
+        names = [
+            f"{self.folder}/{name}" for name in self._store.entries(self.folder) if name.startswith(kind)
+        ]
+        with ThreadPoolExecutor(16) as threads:  # An object store answers slowly, but many times at once.
+            for start in range(0, len(names), _READ_TOGETHER):
+                group = names[start : start + _READ_TOGETHER]
+                for name, data in zip(group, threads.map(self._store.read, group), strict=True):
+                    if xxhash.xxh3_128_digest(data[16:]) == data[:16]:
+                        yield pa.ipc.open_stream(data[16:]).read_all()
+                    else:
+                        logger.warning("The receipt %s is damaged, so its work will be done again.", name)
+                        self._store.delete([name])

@@ -1,0 +1,211 @@
+"""Reading a dataset. Each page is checked against the ledger as it is read."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import operator
+import os
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from maple_data.dataset.errors import DamagedDataset, DatasetError
+from maple_data.dataset.index import PageIndex
+from maple_data.dataset.manifest import read_published
+from maple_data.dataset.page import Page, page_checksum, text_checksum
+from maple_data.dataset.parquet_shard import ParquetShard
+from maple_data.dataset.shards import REPAIR, open_shard, shard_path
+from maple_data.dataset.store import WORK, LocalStore, open_store
+from maple_data.dataset.stored_vae import load_stored_vae
+from maple_data.dataset.tables import FAILED, FILES, PRIMARY, SHARDS, Shard, scan_table
+from maple_data.dataset.zarr_shard import ZarrShard
+from maple_data.vae import Vae, decode_page
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+INPUTS = f"{WORK}/inputs.json"
+# A Parquet footer takes a few megabytes in memory, and a zarr shard's offsets a tenth of one.
+_OPEN_SHARDS = {"zarr": 1024, "hf": 64}
+
+
+class Dataset:
+    """Pages ordered by (doc_id, number). It can be pickled, and used after a fork."""
+
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        self.store = open_store(location)
+        self.manifest, self._tables = read_published(self.store)
+        self._open: dict[int, ZarrShard | ParquetShard] = {}
+
+    @property
+    def location(self) -> str:
+        """Opens this dataset again. A hub dataset's is pinned to its commit."""
+        return self.store.location
+
+    @property
+    def cell(self) -> int:
+        """Pixels per cell side."""
+        return self.manifest.vae.cell
+
+    @property
+    def channels(self) -> int:
+        """Values per cell."""
+        return self.manifest.vae.channels
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the pages' ids, the VAE and the settings. It is the same in either format."""
+        return self.manifest.fingerprint
+
+    @property
+    def has_images(self) -> bool:
+        return self.manifest.settings.images
+
+    @cached_property
+    def vae(self) -> Vae:
+        """The frozen VAE that made the latents, on the CPU."""
+        return load_stored_vae(self.store, self.manifest.vae)
+
+    @cached_property
+    def index(self) -> PageIndex:
+        doc_ids, shards = self._documents["doc_id"].to_pylist(), self._shards["name"].to_pylist()
+        return PageIndex(self.store, self._tables.ledger, len(self), doc_ids, shards)
+
+    def __len__(self) -> int:
+        return self.manifest.summary.written
+
+    def __iter__(self) -> Iterator[Page]:
+        return (self[n] for n in range(len(self)))
+
+    def __getitem__(self, position: int) -> Page:
+        at = self._position(position)
+        with self._reading(at) as (shard, row):
+            page = shard.page(row)
+            if page_checksum(page) != self.index.checksum[at]:
+                raise ValueError("a page's checksum does not match")
+            self._check_text(page.text, at)
+        document = self._document_rows[self.index.doc[at]]
+        return dataclasses.replace(
+            page,
+            source=self._documents["source"][document].as_py(),
+            metadata=json.loads(self._documents["metadata"][document].as_py()),
+        )
+
+    def text(self, position: int) -> str:
+        """A page's text layer, without reading its latents."""
+        at = self._position(position)
+        with self._reading(at) as (shard, row):
+            return self._check_text(shard.text(row), at)
+
+    def decode(self, page: Page) -> Image.Image:
+        """The page as the latents keep it, an RGB image of `page.size`."""
+        return decode_page(self.vae, page.latents, page.pos_2d, page.background, page.size)
+
+    def latent_stats(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """Each channel's mean and standard deviation over all cells, [D] and [D]."""
+        mean, square = (
+            pc.list_flatten(self._shards[name]).to_numpy().reshape(-1, self.channels).sum(0)
+            / max(self.manifest.summary.tokens, 1)
+            for name in ("sums", "squares")
+        )
+        return mean.astype(np.float32), np.sqrt(np.maximum(square - mean**2, 0)).astype(np.float32)
+
+    def summary(self) -> dict[str, Any]:
+        """What `maple-data info --json` prints."""
+        manifest = self.manifest
+        failed = (batch.filter(pc.equal(batch["status"], FAILED)) for batch in self.files())
+        return {
+            "location": self.location,
+            "format": manifest.format,
+            **manifest.summary.model_dump(),
+            "failed_files": [
+                row for b in failed for row in b.select(["source", "reason", "detail"]).to_pylist()
+            ],
+            "unchecked": manifest.summary.textless if manifest.settings.decontaminate else 0,
+            "vae": manifest.vae.model_dump(exclude={"files"}),
+            "settings": manifest.settings.model_dump(),
+            "fingerprint": manifest.fingerprint,
+        }
+
+    def ledger(self, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
+        """One row for each page or unreadable file, kept or not."""
+        return scan_table(self.store, self._tables.ledger, columns)
+
+    def files(self) -> Iterator[pa.RecordBatch]:
+        """One row for each input file."""
+        return scan_table(self.store, self._tables.files)
+
+    def shards(self) -> list[Shard]:
+        return [Shard.from_dict(row) for row in self._shards.to_pylist()]
+
+    def inputs(self) -> list[str]:
+        """The local folders that builds on this machine read PDFs from, latest first."""
+        if isinstance(self.store, LocalStore):
+            with contextlib.suppress(FileNotFoundError):
+                return list(json.loads(self.store.read(INPUTS)))
+        return []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "vae"} | {"_open": {}}
+
+    def __repr__(self) -> str:
+        return f"Dataset({self.location!r}, pages={len(self)}, format={self.manifest.format!r})"
+
+    @cached_property
+    def _documents(self) -> pa.Table:
+        files = pa.Table.from_batches(self.files(), FILES)
+        primary = files.filter(pc.equal(files["status"], PRIMARY))
+        return primary.select(["doc_id", "source", "metadata"]).sort_by("doc_id")
+
+    @cached_property
+    def _document_rows(self) -> NDArray[np.int32]:
+        rows = pc.index_in(pa.array(self.index.doc_ids, pa.string()), self._documents["doc_id"])
+        return np.asarray(rows)
+
+    @cached_property
+    def _shards(self) -> pa.Table:
+        return pa.Table.from_batches(scan_table(self.store, self._tables.shards), SHARDS)
+
+    def _position(self, position: int) -> int:
+        at = operator.index(position)
+        if not -len(self) <= at < len(self):
+            raise IndexError(f"There is no page {at} in a dataset of {len(self)}.")
+        return at % len(self)
+
+    def _check_text(self, text: str, at: int) -> str:
+        if text_checksum(text) != self.index.text_checksum[at]:
+            raise ValueError("a page's text does not match its checksum")
+        return text
+
+    @contextlib.contextmanager
+    def _reading(self, at: int) -> Iterator[tuple[ZarrShard | ParquetShard, int]]:
+        number, format = int(self.index.shard[at]), self.manifest.format
+        try:
+            shard = self._open.pop(number, None) or open_shard(
+                self.store, format, Shard.from_dict(self._shards.slice(number, 1).to_pylist()[0])
+            )
+            yield shard, int(self.index.row[at])
+        except DatasetError:
+            raise
+        except Exception as error:  # Damaged bytes can trip a decoder in any way.
+            path = shard_path(self._shards["name"][number].as_py(), format)
+            missing = isinstance(error, FileNotFoundError)
+            state = "missing, or a build has since replaced it" if missing else f"damaged ({error})"
+            raise DamagedDataset(f"The shard {path} in {self.location} is {state}. {REPAIR}") from error
+        self._open[number] = shard
+        if len(self._open) > _OPEN_SHARDS[format]:
+            self._open.pop(next(iter(self._open)), None)
+
+
+def open_dataset(location: str | os.PathLike[str]) -> Dataset:
+    """Open a dataset of either format at a path, an fsspec URL or `hf://datasets/user/name[@revision]`."""
+    dataset = Dataset(location)
+    _ = dataset.index  # Read now: DataLoader workers then share it, and a later build cannot take it away.
+    return dataset

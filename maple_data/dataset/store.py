@@ -1,0 +1,199 @@
+"""The files of one dataset, on a disk or behind an fsspec URL. Names are relative, with `/`."""
+
+import contextlib
+import errno
+import hashlib
+import os
+import secrets
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import fsspec
+
+from maple_data.dataset.errors import DamagedDataset, DatasetError
+
+WORK = ".maple"
+"""The folder of what builds need and readers do not: leases, receipts, notes."""
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    """An immutable file, as recorded when it was written."""
+
+    name: str
+    size: int
+    sha256: str
+
+
+class Store:
+    """Works on any fsspec file system. It never renames, and relies on whole-object writes."""
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+
+    def local_path(self, name: str) -> Path | None:
+        """Where the file can be read on this machine, if it can."""
+        return None
+
+    def _resolve(self, name: str) -> tuple[Any, str]:
+        # Looked up at each use: fsspec keeps one instance a process, which makes forks safe.
+        filesystem, root = fsspec.core.url_to_fs(self.location, use_listings_cache=False)
+        return filesystem, f"{root.rstrip('/')}/{name}".rstrip("/")
+
+    @contextlib.contextmanager
+    def _errors(self, action: str, name: str) -> Iterator[None]:
+        """Missing and existing files keep their usual errors. Each back end has its own for the rest."""
+        try:
+            yield
+        except (FileNotFoundError, FileExistsError, DatasetError):
+            raise
+        except Exception as error:
+            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+                raise DatasetError(
+                    f"The disk that holds {self.location} is full (no space left for {name}). "
+                    "Free some space and run the same command again; finished work is kept."
+                ) from error
+            raise DatasetError(f"Cannot {action} {self.location}/{name}: {error}") from error
+
+    def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes:
+        with self._errors("read", name):
+            if path := self.local_path(name):
+                with path.open("rb") as file:
+                    file.seek(start or 0)
+                    return file.read(-1 if end is None else end - (start or 0))
+            filesystem, key = self._resolve(name)
+            return bytes(filesystem.cat_file(key, start, end))
+
+    def open(self, name: str) -> IO[bytes]:
+        with self._errors("read", name):
+            if path := self.local_path(name):
+                return path.open("rb")
+            filesystem, key = self._resolve(name)
+            stream: IO[bytes] = filesystem.open(key, "rb", cache_type="none")
+            return stream
+
+    def read_checked(self, file: StoredFile) -> bytes:
+        """The whole file, or DamagedDataset if it is not what was written."""
+        try:
+            data = self.read(file.name)
+        except FileNotFoundError:
+            raise DamagedDataset(f"{file.name} is missing from {self.location}.") from None
+        if len(data) != file.size:
+            state = "truncated" if len(data) < file.size else "too long"
+            raise DamagedDataset(
+                f"{file.name} in {self.location} is {state}: {len(data):,} bytes, not {file.size:,}."
+            )
+        if hashlib.sha256(data).hexdigest() != file.sha256:
+            raise DamagedDataset(f"{file.name} in {self.location} is corrupt: its checksum does not match.")
+        return data
+
+    def write(self, name: str, data: bytes | memoryview) -> StoredFile:
+        """Write durably. A reader sees the old file or the new one, never a part."""
+        with self._errors("write", name):
+            self._put(name, data)
+        return StoredFile(name, len(data), hashlib.sha256(data).hexdigest())
+
+    def _put(self, name: str, data: bytes | memoryview) -> None:
+        filesystem, key = self._resolve(name)
+        filesystem.pipe_file(key, bytes(data))
+
+    def create(self, name: str, data: bytes) -> None:
+        """Write a new file, or raise FileExistsError."""
+        with self._errors("write", name):
+            filesystem, key = self._resolve(name)
+            filesystem.pipe_file(key, data, mode="create")
+
+    def entries(self, folder: str = "") -> list[str]:
+        """The names directly in `folder`; none if it does not exist."""
+        with self._errors("list", folder), contextlib.suppress(FileNotFoundError):
+            filesystem, key = self._resolve(folder)
+            paths = (path.rstrip("/") for path in filesystem.ls(key, detail=False))
+            return sorted(path.rpartition("/")[2] for path in paths if path != key)
+        return []
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        """Every file under `folder`, at any depth."""
+        with self._errors("list", folder):
+            filesystem, key = self._resolve(folder)
+            found = filesystem.find(key, detail=True)
+            return {folder + path[len(key) :]: info["size"] for path, info in found.items()}
+
+    def delete(self, names: Sequence[str]) -> None:
+        """Files that are already gone are no error."""
+        for name in names:
+            with self._errors("delete", name), contextlib.suppress(FileNotFoundError):
+                self._remove(name)
+
+    def _remove(self, name: str) -> None:
+        filesystem, key = self._resolve(name)
+        filesystem.rm_file(key)
+
+
+class LocalStore(Store):
+    """A folder. Paths are taken as they are: brackets and `::` in them mean nothing."""
+
+    def local_path(self, name: str) -> Path:
+        return Path(self.location, name)
+
+    def _put(self, name: str, data: bytes | memoryview) -> None:
+        path = self.local_path(name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+        try:
+            with partial.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        except BaseException:
+            partial.unlink(missing_ok=True)
+            raise
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+    def create(self, name: str, data: bytes) -> None:
+        with self._errors("write", name):
+            path = self.local_path(name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("xb") as file:
+                file.write(data)
+
+    def entries(self, folder: str = "") -> list[str]:
+        with self._errors("list", folder), contextlib.suppress(FileNotFoundError):
+            return sorted(os.listdir(self.local_path(folder)))
+        return []
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        found = {}
+        for parent, _, names in os.walk(self.local_path(folder)):
+            prefix = Path(parent).relative_to(self.location).as_posix()
+            for name in names:
+                with contextlib.suppress(FileNotFoundError):
+                    found[f"{prefix}/{name}"] = os.path.getsize(f"{parent}/{name}")
+        return found
+
+    def _remove(self, name: str) -> None:
+        self.local_path(name).unlink()
+        with contextlib.suppress(OSError):  # Stops at the first folder that is not empty.
+            for parent in Path(name).parents[:-2]:
+                self.local_path(str(parent)).rmdir()
+
+
+def open_store(location: str | os.PathLike[str]) -> Store:
+    """The store at a path, an fsspec URL or `hf://datasets/user/name[@revision]`."""
+    text = os.fspath(location)
+    if text.startswith("hf://"):
+        from maple_data.dataset.hub_store import HubStore
+
+        return HubStore(text)
+    if "://" in text and not text.startswith("file://"):
+        return Store(text.rstrip("/"))
+    path = Path(text.removeprefix("file://")).expanduser().absolute()
+    if path.exists() and not path.is_dir():
+        raise DatasetError(f"{text} is a file, and a dataset is a folder.")
+    return LocalStore(str(path))

@@ -1,0 +1,68 @@
+"""Checking every stored byte against what was recorded."""
+
+import contextlib
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+from maple_core.terminal import progress
+from maple_data.dataset.draft import SUSPECTS, shard_damage
+from maple_data.dataset.errors import DamagedDataset, DatasetError
+from maple_data.dataset.manifest import read_published
+from maple_data.dataset.store import open_store
+from maple_data.dataset.tables import read_shards_table
+
+
+@dataclass(frozen=True)
+class Verification:
+    shards: int
+    pages: int
+    damaged_pages: int
+    problems: list[str]
+    repair: str
+    """What to do about the problems; empty if there are none."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+
+def verify(location: str | os.PathLike[str]) -> Verification:
+    """Read the whole dataset. Damaged shards are noted in it, so that the next build redoes them."""
+    store = open_store(location)
+    manifest, tables = read_published(store)
+    problems, repairs = [], []
+    lost = []
+    for file in (tables.files, tables.ledger, tables.shards, *manifest.vae.files):
+        try:
+            store.read_checked(file)
+        except DamagedDataset as error:
+            problems.append(str(error))
+            lost.append(file)
+    if lost:
+        names = ", ".join(file.name for file in lost)
+        repairs.append(f"To repair it, restore {names} from a copy, or build into a new folder.")
+
+    shards = [] if tables.shards in lost else read_shards_table(store, tables.shards)
+    damaged = []
+    with (
+        ThreadPoolExecutor(4) as threads,
+        progress("Verifying", sum(s.rows for s in shards), "pages") as meter,
+    ):
+        for shard, damage in zip(shards, threads.map(partial(shard_damage, store), shards), strict=True):
+            meter.advance(shard.rows)
+            problems += damage
+            if damage:
+                damaged.append(shard)
+    pages = sum(shard.rows for shard in damaged)
+    if damaged:
+        repair = "To repair the shards, restore those files from a copy"
+        with contextlib.suppress(DatasetError):  # Read-only.
+            store.write(SUSPECTS, json.dumps([shard.name for shard in damaged]).encode())
+            repair += (
+                f", or run `maple-data build` again with the same --pdfs and --out: it redoes {pages:,} pages"
+            )
+        repairs.append(f"{repair}.")
+    return Verification(len(shards), manifest.summary.written, pages, problems, " ".join(repairs))
