@@ -49,7 +49,8 @@ def recall(file: Path, limit: int, scratch: Path) -> str:
     found = sum(any(map(questions.match, pages)) for pages in documents)
     peer = sum(any(word_grams(page) & grams for page in pages) for pages in documents)
     total = len(texts) - report.duplicates
-    return f"| {file.stem} | {total} | {found} ({found / total:.1%}) | {peer / total:.1%} | {questions.too_short} |"
+    share = f"{found} ({found / total:.1%})"
+    return f"| {file.stem} | {total} | {share} | {peer / total:.1%} | {questions.too_short} |"
 
 
 def false_hits(questions: Questions, files: list[Path], corpus: Path) -> None:

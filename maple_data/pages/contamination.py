@@ -25,7 +25,6 @@ from maple_core.textfiles import TABLE_SUFFIXES, content_suffix, read_lines, rea
 RUN = 50
 """Characters, which are about twelve words."""
 _SEED = 8
-_SHORTEST, _SHORTEST_IN_WORDS = 10, 32  # With a digit, and without: "Which is true?" is on many a page.
 _STOCK = 3  # A run that this many questions share says nothing about any one of them.
 _SLACK = 24
 _FIELDS = ("question", "problem", "query", "prompt", "input", "instruction", "text")
@@ -45,14 +44,14 @@ _TEX = re.compile(
     r"\\(?:begin\{(?:array|tabular)\}(?:\[\w\])?\s*\{(?:[^{}]|\{[^{}]*\})*\}"
     r"|(?:begin|end|[hv]space\*?|[hv]?phantom|label|color|cline)\{[^{}]*\}|\\(?:\[\d+\w\w\])?|([a-zA-Z]+))"
 )
-_DRAWING = re.compile(r"\[asy\].*?\[/asy\]", re.DOTALL)
+_DRAWING = re.compile(r"\[asy\].*?\[/asy\]", re.DOTALL)  # A page may show its source or its picture.
 _KEPT = np.array([chr(code).isalnum() or chr(code) in "+=" for code in range(0x10000)])
 _KEPT[0x2B0:0x370] = False  # Accents that count as letters.
 
 
 def normalise(text: str) -> str:
     """The same string for a formula's source and for its text layer: `\\sin^2\\theta` and `sin² 𝜃`."""
-    text = _TEX.sub(lambda match: _PRINTS.get((match[1] or "").lower(), ""), text)
+    text = _TEX.sub(lambda match: _PRINTS.get((match[1] or "").lower(), ""), _DRAWING.sub("", text))
     codes = _codes(unicodedata.normalize("NFKD", text.replace("≠", "").replace("\u0338=", "")).casefold())
     return codes[_KEPT[np.minimum(codes, 0xFFFF)]].tobytes().decode("utf-32-le")
 
@@ -153,7 +152,7 @@ def _holds_all(window: str, question: str) -> bool:
 def load_questions(paths: Sequence[str]) -> Questions:
     """Index the questions of JSONL, JSON, CSV or Parquet files, or of .txt files with one on each line.
 
-    A folder or a glob stands for its files. Raises UsageError, naming the file and line, if one cannot be read.
+    A folder or a glob stands for its files. One that cannot be read is a UsageError naming the line.
     """
     places: dict[str, str] = {}
     too_short = 0
@@ -161,8 +160,8 @@ def load_questions(paths: Sequence[str]) -> Questions:
         for place, question in (
             entry for path in paths for file in _files(str(path)) for entry in _read(file)
         ):
-            text = normalise(_DRAWING.sub("", question))
-            if len(text) >= (_SHORTEST if re.search(r"\d|[\u2e80-\ud7af]", text) else _SHORTEST_IN_WORDS):
+            text = normalise(question)
+            if _is_specific(question, text):
                 places.setdefault(text, place)
             else:
                 too_short += 1
@@ -173,6 +172,12 @@ def load_questions(paths: Sequence[str]) -> Questions:
             f"--decontaminate: no question in {', '.join(map(str, paths))} is long enough to check."
         )
     return _index(dict(sorted(places.items())), too_short)
+
+
+def _is_specific(question: str, normalised: str) -> bool:
+    """Many a page asks which of the following is true. A number, or CJK, makes a shorter question rare."""
+    has_number, has_formula = re.search(r"\d|[\u2e80-\ud7af]", normalised), re.search(r"[$\\]", question)
+    return len(normalised) >= (10 if has_number else 20 if has_formula else 32)
 
 
 def _index(places: dict[str, str], too_short: int) -> Questions:
@@ -241,7 +246,8 @@ def _questions(values: dict[str, Any], where: str) -> list[str]:
     fields = [name for name in _FIELDS if name in texts]
     if not fields:
         raise MapleError(
-            f"{where} has no question: its fields are {', '.join(values)}. Name it one of {', '.join(_FIELDS)}."
+            f"{where} has no question: its fields are {', '.join(values)}. "
+            f"Name it one of {', '.join(_FIELDS)}."
         )
     # Several questions of an olympiad may share one statement.
     return [texts[fields[0]], *filter(None, [texts.get("context")])]

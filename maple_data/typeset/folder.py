@@ -55,7 +55,7 @@ class Folder:
         return name
 
     def add(self, document: Document, outcome: Outcome, pdf: str | None) -> None:
-        """A repeated text is left out: the build would drop its pages, and only the text would have it twice."""
+        """A repeated text is left out: the build drops repeated pages, so only the text would repeat."""
         status, reason = "failed", outcome.reason
         if pdf is not None:
             digest = hashlib.sha256(outcome.text.encode()).digest()

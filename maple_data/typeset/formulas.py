@@ -48,6 +48,7 @@ _SILENT = (
     r"nonumber|notag|qedhere|hfill?|allowbreak|displaybreak|(?:math)?strut|protect|relax|noindent|centering"
     r"|tiny|small|[lL]arge|\w+size|(?:small|med|big)skip"
 )
+_NESTED_FORMULA = r"(?<!\\)(\$.*?(?<!\\)\$)"
 _ROUNDS = 2  # As written, then with undefined macros spelled out.
 
 
@@ -122,7 +123,7 @@ def _undefined(pandoc: Pandoc, names: set[str]) -> set[str]:
 def _spelled(source: str, names: str) -> str:
     def in_text(call: tex.Call) -> str:
         # Text cannot hold an operator, so step out of it.
-        pieces = re.split(r"(?<!\\)(\$.*?(?<!\\)\$)", "".join(call.arguments))
+        pieces = re.split(_NESTED_FORMULA, "".join(call.arguments))
         pieces[::2] = [tex.replace_calls(piece, names, 9, lambda c: f"${spell(c)}$") for piece in pieces[::2]]
         pieces[1::2] = [_spelled(piece, names) for piece in pieces[1::2]]
         return f"\\{call.name}{{{''.join(pieces)}}}"
@@ -149,6 +150,7 @@ def _for_pandoc(source: str) -> str:
     source = re.sub(r"(?<=\d)(\{,\}|,\\!\s*)(?=\d)", r"\\text{,}", source)
     source = re.sub(r"(\\begin\{array\}(?:\[\w\])?\s*)\{((?:[^{}]|\{[^{}]*\})*)\}", _columns, source)
     source = re.sub(r"\\hspace\*?\{(?![\d.]+(em|pt|in|cm)\})[^{}]*\}", r"\\ ", source)
+    source = tex.replace_calls(source, "text|mbox", 1, _plain_text)
     source = tex.replace_calls(source, "multicolumn", 3, _spanning)
     source = tex.replace_calls(source, "|".join(f"x{name}" for name in _ARROWS), 1, _labelled_arrow)
     source = re.sub(r"\\displaystyle\s*(?=\\right\b|\}|$)", "", _grouped(source))
@@ -160,6 +162,18 @@ def _for_pandoc(source: str) -> str:
         kind = "aligned" if "&" in outside else "gathered"
         return f"\\begin{{{kind}}}{source}\\end{{{kind}}}"
     return source
+
+
+def _plain_text(call: tex.Call) -> str:
+    """Pandoc takes no command inside a formula's text, so a change of font there is given up."""
+    pieces = re.split(_NESTED_FORMULA, "".join(call.arguments))
+    pieces[::2] = [
+        tex.replace_calls(
+            re.sub(r"\\[/@-]", "", piece), r"text(?:it|bf|rm|tt)?", 1, lambda c: "".join(c.arguments)
+        )
+        for piece in pieces[::2]
+    ]
+    return f"\\text{{{''.join(pieces)}}}"
 
 
 def _columns(match: re.Match[str]) -> str:

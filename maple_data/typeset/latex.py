@@ -4,6 +4,7 @@ Pandoc stops at the first `\\end{document}`, gives up on a whole file for one ba
 commands that it does not know along with their arguments.
 """
 
+import functools
 import re
 
 from maple_data.typeset import tex
@@ -24,7 +25,8 @@ class LatexReader:
 
     def __init__(self, pandoc: Pandoc, definitions: list[tuple[str, str]], losses: Losses) -> None:
         self._pandoc, self._losses = pandoc, losses
-        self._definitions = [(name, text) for name, text in definitions if self._parses(text)]
+        self._definitions = definitions
+        self._usable = functools.cache(self._parses)
 
     def _parses(self, source: str) -> bool:
         try:
@@ -56,7 +58,7 @@ class LatexReader:
         while found := {n for n, _ in self._definitions if n not in used and n in source}:
             used |= found
             source = "".join(text for name, text in self._definitions if name in found)
-        return "".join(f"{text}\n" for name, text in self._definitions if name in used)
+        return "".join(f"{text}\n" for name, text in self._definitions if name in used and self._usable(text))
 
     def unread(self, source: str, block: bool) -> list[Element]:
         """Blocks for a command or an environment that pandoc does not know."""

@@ -1,6 +1,8 @@
-"""LaTeX source made ready for parsing: one body, its definitions apart, theorems and references written out."""
+"""LaTeX made ready for parsing: one body, its definitions apart, theorems and references written out."""
 
 import re
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from maple_data.typeset import tex
@@ -56,35 +58,28 @@ class Manuscript:
 
 def prepare(source: str, preamble: str = "") -> Manuscript:
     """`preamble` supplies definitions, as the files that `source` would include do."""
-    head, body = _split(tex.without_comments(source))
-    titles: list[str] = []
-
-    def keep_title(call: tex.Call) -> str:
-        titles.append(f"\\{call.name}{{{''.join(call.arguments)}}}")
-        return ""
-
-    head, before = _take_definitions(tex.without_comments(preamble) + "\n" + head)
-    tex.replace_calls(head, "title|author|date", 1, keep_title)
-    includes = re.findall(r"\\(?:input|include)\s*\{[^{}]*\}", head)
-    rest, within = _take_definitions(body)
+    pieces = [piece for piece in _pieces(tex.without_comments(preamble)) if piece[0]]
+    for is_preamble, part in _parts(tex.without_comments(source)):
+        pieces += [(n, _printed(text) if is_preamble and not n else text) for n, text in _pieces(part)]
+        pieces.append(("", "\n\n"))
     theorems = _THEOREMS | {
-        name: "".join(tex.read_call(text, "", len("\\newtheorem"), 2).arguments[1:])
-        for name, text in before + within
-        if text.startswith("\\newtheorem")
+        name: "".join(tex.read_call(text, "", text.index("}") + 1, 1).arguments)
+        for name, text in pieces
+        if name and text.startswith("\\newtheorem") and "}" in text
     }
-    definitions = [
-        (name, text)
-        for name, text in before + within
-        # A definition made of LaTeX's internals changes the layout, and pandoc cannot follow it.
-        if not text.startswith("\\newtheorem") and not re.search(r"\\[a-zA-Z]*@", text)
+    # A definition made of LaTeX's internals changes the layout, and pandoc cannot follow it.
+    pieces = [
+        (name, re.sub(r"^\\new(?=command|environment)", r"\\renew", text) if name else text)
+        for name, text in pieces
+        if not (name and re.search(r"^\\newtheorem|\\[a-zA-Z]*@", text))
     ]
-    # A name defined twice means different things in different places, so those definitions stay in place.
-    names = [name for name, _ in definitions]
-    body = "\n".join([*titles, body if len(set(names)) < len(names) else rest])
-    content = tex.replace_calls(
-        "\n".join([*titles, rest]), rf"{LAYOUT.pattern}|{INCLUDES.pattern}|\w*ref", 9, _unless_prose
-    )
-    return Manuscript("\n".join([*includes, _written_out(body, theorems)]), definitions, content)
+    definitions = [(name, text) for name, text in pieces if name]
+    words = "".join(text for name, text in pieces if not name)
+    # A name defined twice means different things in different places, so that definition stays in place.
+    times = Counter(name for name, _ in definitions)
+    body = "".join(text for name, text in pieces if times[name] != 1)
+    content = tex.replace_calls(words, rf"{LAYOUT.pattern}|{INCLUDES.pattern}|\w*ref", 9, _unless_prose)
+    return Manuscript(_written_out(body, theorems), definitions, content)
 
 
 def cited(call: tex.Call) -> str:
@@ -100,23 +95,33 @@ def _unless_prose(call: tex.Call) -> str:
     return " ".join(["", *call.options, *call.arguments[-1:], ""]) if prose else " "
 
 
-def _split(source: str) -> tuple[str, str]:
-    """All preambles, and all else, of one document or several joined."""
-    heads, bodies, done = [], [], 0
-    in_head = None  # Unknown until the first mark.
+def _parts(source: str) -> Iterator[tuple[bool, str]]:
+    """Each stretch of one document or of several joined, and whether it is a preamble."""
+    done, previous = 0, None
     for match in _PART.finditer(source):
         if mark := match["mark"]:
-            begins = mark.startswith("begin")
-            is_head = (begins and in_head is not False) or (in_head is None and mark == "documentclass")
-            (heads if is_head else bodies).append(source[done : match.start()])
-            in_head = mark == "documentclass"
-            done = match.start() if in_head else match.end()
-    return "\n".join(heads), "\n\n".join([*bodies, source[done:]])
+            opens = mark.startswith("begin") or (previous is None and mark == "documentclass")
+            yield opens and previous in (None, "documentclass"), source[done : match.start()]
+            done, previous = match.start() if mark == "documentclass" else match.end(), mark
+    yield False, source[done:]
 
 
-def _take_definitions(source: str) -> tuple[str, list[tuple[str, str]]]:
+def _printed(preamble: str) -> str:
+    """The title that a preamble gives, and the files that it includes, which must be counted."""
+    calls: list[tex.Call] = []
+
+    def keep(call: tex.Call) -> str:
+        calls.append(call)
+        return ""
+
+    tex.replace_calls(preamble, "title|author|date|input|include", 1, keep)
+    return "".join(f"\\{call.name}{{{''.join(call.arguments)}}}\n\n" for call in calls)
+
+
+def _pieces(source: str) -> Iterator[tuple[str, str]]:
+    """`source` in order: each definition with the name that it defines, and the rest with no name."""
     pattern = re.compile(rf"{tex.VERBATIM}|{DEFINITION.pattern}|\\.")
-    pieces, definitions, done, position = [], [], 0, 0
+    done = position = 0
     while match := pattern.search(source, position):
         position = match.end()
         if not (name := match["braced"] or match["bare"]):
@@ -129,10 +134,18 @@ def _take_definitions(source: str) -> tuple[str, list[tuple[str, str]]]:
             position = tex.read_call(source, name, position, most).end
         if match["theorem"] and source.startswith("[", position):
             position = tex.group_end(source, position) or position
-        definitions.append((name, source[match.start() : position]))
-        pieces.append(source[done : match.start()])
+        yield "", source[done : match.start()]
+        yield name, source[match.start() : position]
         done = position
-    return "".join([*pieces, source[done:]]), definitions
+    yield "", source[done:]
+
+
+def _interrupted(match: re.Match[str]) -> str:
+    """An alignment with its `\\intertext` as prose between two alignments, where it can break into lines."""
+    opening, closing = f"\\begin{{{match[1]}}}", f"\\end{{{match[1]}}}"
+    return tex.replace_calls(
+        match[0], "(?:short)?intertext", 1, lambda call: f"{closing} {''.join(call.arguments)} {opening}"
+    )
 
 
 def _written_out(body: str, theorems: dict[str, str]) -> str:
@@ -170,6 +183,7 @@ def _written_out(body: str, theorems: dict[str, str]) -> str:
     )
     body = tex.replace_calls(body, r"(?:eq|auto|page|[cC])?ref|(?:paren|text|auto)?cite[a-z]*", 1, reference)
     body = tex.replace_calls(body, "title|author|date", 1, title)
+    body = re.sub(r"\\begin\{((?:align|gather)\*?)\}(?s:.*?)\\end\{\1\}", _interrupted, body)
     body = re.sub(r"\\(begin|end)\{description\}", r"\\\1{itemize}", body)
     return re.sub(
         rf"{tex.VERBATIM}|\\item\s*\[(?P<label>[^\[\]]*)\]",

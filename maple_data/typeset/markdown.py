@@ -92,7 +92,7 @@ def read_plain(source: str) -> list[Element]:
 
 
 def unread(latex: LatexReader, losses: Losses, syntax: str, source: str) -> list[Element]:
-    """Blocks for the TeX or HTML inside Markdown. What is not plainly markup, such as `C:\\Users`, is text."""
+    """Blocks for TeX or HTML inside Markdown. What is not plainly markup, such as `C:\\Users`, is text."""
     if syntax == "html" and (tag := _TAG.fullmatch(source.strip())):
         name = (tag[1] or "").lower()
         if name == "img":

@@ -53,7 +53,7 @@ class Reducer:
     def _block(self, element: Element) -> list[Node]:
         kind, c = element["t"], element.get("c", [])
         if kind in ("Para", "Plain"):
-            return [node("para", self._inlines(c))]
+            return self._paragraphs(c)
         if kind == "Header":
             return [node("heading", self._inlines(c[2]), level=max(c[0], 1))]
         if kind == "CodeBlock":
@@ -89,6 +89,25 @@ class Reducer:
             return self._blocks(self.unread(c[0], c[1], True))
         assert kind == "HorizontalRule", kind
         return [node("rule")]
+
+    def _paragraphs(self, elements: list[Element]) -> list[Node]:
+        """One paragraph, unless a macro that pandoc took for part of it turns out to be a heading."""
+        blocks = [node("para")]
+        for element in elements:
+            if element["t"] != "RawInline":
+                blocks[-1]["c"] += self._inline(element)
+                continue
+            syntax, source = element["c"]
+            inner = self.unread(syntax, source, False)
+            if inner and inner[0]["t"] == "Header":
+                blocks += [*self._blocks(inner), node("para")]
+            else:
+                blocks[-1]["c"] += self._raw(inner, source)
+        return blocks
+
+    def _raw(self, elements: list[Element], source: str) -> list[Node]:
+        inlines = self._flattened(elements)
+        return [*inlines, " "] if inlines and source[-1:].isspace() else inlines
 
     def _table(self, table: list[Any]) -> list[Node]:
         _, _, _, head, bodies, foot = table
@@ -138,8 +157,7 @@ class Reducer:
             self.losses.add("image", c[2][0])
             return [] if c[1] == [{"t": "Str", "c": "image"}] else self._inlines(c[1])
         if kind == "RawInline":
-            inlines = self._flattened(self.unread(c[0], c[1], False))
-            return [*inlines, " "] if inlines and c[1][-1:].isspace() else inlines
+            return self._raw(self.unread(c[0], c[1], False), c[1])
         assert kind in ("Span", "Link", "Cite", "SmallCaps"), kind
         return self._inlines(c if kind == "SmallCaps" else c[1])
 
