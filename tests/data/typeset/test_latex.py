@@ -37,7 +37,7 @@ def test_undefined_macros_keep_their_words_and_are_counted(set_text):
 @pytest.mark.parametrize("syntax", ["latex", "markdown"])
 def test_a_preamble_defines_macros(set_text, syntax):
     preamble = r"\usepackage{x}\newcommand{\pair}[2]{\langle #1,#2\rangle}\def\Z{\mathbb{Z}}"
-        r"\DeclareMathOperator{\Tr}{tr}"
+    preamble += r"\DeclareMathOperator{\Tr}{tr}"
     result = set_text(r"Take $\Tr\pair{a}{\Z}$.", syntax, preamble)
     assert (result.page, result.outcome.losses) == ("Taketr⟨a,Z⟩.", {})
     assert r"\mathbb{Z}" in result.text
