@@ -1,0 +1,1 @@
+"""From datasets and text files to the batches of each step."""

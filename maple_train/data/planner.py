@@ -1,0 +1,197 @@
+"""Which samples make up each step. The plan reads only lengths, and knows nothing of ranks."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+LOOKAHEAD = 64
+"""Samples beyond a step's own that the planner may choose from."""
+_SMALLEST_CUT = 16
+
+
+class Draw(IntEnum):
+    """Keeps the random streams apart."""
+
+    ORDER = 1
+    MODALITY = 2
+    SAMPLE = 3
+    PIXELS = 4
+    VALIDATION = 5
+
+
+def generator(seed: int, draw: Draw, *key: int) -> np.random.Generator:
+    """Every random choice of a run is a function of these arguments and nothing else."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(draw, *key)))
+
+
+class Span(NamedTuple):
+    """Tiles `start:stop` of page `item`, or tokens `start:stop` of a corpus, and their LLM tokens."""
+
+    item: int
+    start: int
+    stop: int
+    tokens: int
+
+
+class Sample(NamedTuple):
+    source: int
+    span: Span
+
+
+class Pool(Protocol):
+    """One source's items: its training share or its held-out share."""
+
+    @property
+    def tokens(self) -> int:
+        """LLM tokens in one pass."""
+
+    def __len__(self) -> int: ...
+
+    def spans(self, position: int) -> list[Span]:
+        """The sequences that one item becomes, each short enough for the model."""
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Weighted sources of one kind of batch."""
+
+    pools: Sequence[Pool]
+    weights: Sequence[float]
+    divisible: bool
+    """Whether a span may be cut at any token to fill a step, as running text may."""
+
+    @property
+    def tokens(self) -> int:
+        return sum(pool.tokens for pool in self.pools)
+
+
+def source_weights(given: Sequence[float | None], sizes: Sequence[int]) -> list[float]:
+    """The weights in a config, where a missing one is 1. If all are missing, the sources' sizes."""
+    if all(weight is None for weight in given):
+        return [float(max(size, 1)) for size in sizes]
+    return [1.0 if weight is None else weight for weight in given]
+
+
+class Planner:
+    """An endless, shuffled, tightly packed walk through a stream. `state` resumes it exactly."""
+
+    def __init__(self, stream: Stream, seed: int, state: dict[str, Any] | None = None) -> None:
+        self._stream, self._seed = stream, seed
+        zeros = [0] * len(stream.pools)
+        state = state or {"items": zeros, "tokens": zeros, "waiting": []}
+        self._items, self._tokens = list(state["items"]), list(state["tokens"])
+        self._waiting = [Sample(source, Span(*span)) for source, span in state["waiting"]]
+        self._orders: dict[int, tuple[int, NDArray[np.int64]]] = {}
+        # Looking further than one pass would let a small dataset's next pass overtake this one.
+        self._lookahead = min(LOOKAHEAD, sum(len(pool) for pool in stream.pools) // 2)
+
+    def state(self) -> dict[str, Any]:
+        return {"items": list(self._items), "tokens": list(self._tokens), "waiting": list(self._waiting)}
+
+    def take(self, budget: int) -> list[Sample]:
+        """The next step: at most `budget` tokens, and always the sample that has waited longest."""
+        waiting = sum(sample.span.tokens for sample in self._waiting)
+        while waiting < budget:
+            waiting += self._draw()
+        fitting = _fitting_prefix(self._waiting, budget)
+        while len(self._waiting) < fitting + self._lookahead:
+            self._draw()
+        chosen = set(_tightest([sample.span.tokens for sample in self._waiting], max(fitting - 4, 1), budget))
+        taken = [sample for place, sample in enumerate(self._waiting) if place in chosen]
+        self._waiting = [sample for place, sample in enumerate(self._waiting) if place not in chosen]
+        room = budget - sum(sample.span.tokens for sample in taken)
+        if self._stream.divisible and room >= max(_SMALLEST_CUT, budget // 50):
+            taken += self._cut(room)
+        return taken
+
+    def _draw(self) -> int:
+        """Queue the next item of the source that is furthest behind its weight; return its tokens."""
+        pools, weights = self._stream.pools, self._stream.weights
+        live = [source for source, pool in enumerate(pools) if len(pool)]
+        source = min(live, key=lambda source: self._tokens[source] / weights[source])
+        epoch, place = divmod(self._items[source], len(pools[source]))
+        if source not in self._orders or self._orders[source][0] != epoch:
+            order = generator(self._seed, Draw.ORDER, source, epoch).permutation(len(pools[source]))
+            self._orders[source] = epoch, order
+        spans = pools[source].spans(int(self._orders[source][1][place]))
+        self._waiting += [Sample(source, span) for span in spans]
+        tokens = sum(span.tokens for span in spans)
+        self._items[source] += 1
+        self._tokens[source] += tokens
+        return tokens
+
+    def _cut(self, room: int) -> list[Sample]:
+        """The first `room` tokens of a waiting span. Its rest keeps its place in the queue."""
+        for place, (source, (item, start, stop, tokens)) in enumerate(self._waiting):
+            if tokens > room:
+                self._waiting[place] = Sample(source, Span(item, start + room, stop, tokens - room))
+                return [Sample(source, Span(item, start, start + room, room))]
+        return []
+
+
+def _fitting_prefix(samples: Sequence[Sample], budget: int) -> int:
+    return int(np.searchsorted(np.cumsum([sample.span.tokens for sample in samples]), budget, side="right"))
+
+
+def _tightest(lengths: Sequence[int], fixed: int, budget: int) -> list[int]:
+    """The first `fixed` places, and the earliest others that fill `budget` to within 1% or else best."""
+    room = budget - sum(lengths[:fixed])
+    # Subset sums as bit sets: bit s of reachable[k] says that some of the next k lengths add up to s.
+    reachable = [1]
+    for length in lengths[fixed:]:
+        if room - (reachable[-1].bit_length() - 1) <= min(budget, room) // 100:
+            break
+        reachable.append((reachable[-1] | reachable[-1] << length) & ((2 << room) - 1))
+    total, chosen = reachable[-1].bit_length() - 1, list(range(fixed))
+    for k in reversed(range(len(reachable) - 1)):
+        if not reachable[k] >> total & 1:
+            chosen.append(fixed + k)
+            total -= lengths[fixed + k]
+    return chosen
+
+
+def mean_step_tokens(stream: Stream, seed: int, budget: int) -> float:
+    """How many tokens a step really holds, from planning the first hundred."""
+    planner, steps = Planner(stream, seed), min(100, math.ceil(2 * stream.tokens / budget))
+    return sum(sample.span.tokens for _ in range(steps) for sample in planner.take(budget)) / steps
+
+
+def one_pass(stream: Stream, budget: int) -> list[Sample]:
+    """A fixed sample of about `budget` tokens in which nothing repeats, for validation."""
+    samples: list[Sample] = []
+    total = sum(weight for weight, pool in zip(stream.weights, stream.pools, strict=True) if len(pool))
+    for source, pool in enumerate(stream.pools):
+        room = budget * stream.weights[source] / total if len(pool) else 0
+        for position in range(len(pool)):
+            if room <= 0:
+                break
+            for span in pool.spans(position):
+                if room > 0:
+                    samples.append(Sample(source, span))
+                    room -= span.tokens
+    return samples
+
+
+def deal(lengths: Sequence[int], ranks: int, micro_tokens: int) -> list[list[list[int]]]:
+    """Places in `lengths`, as [rank][micro-batch]. Ranks get equally many micro-batches, some maybe empty.
+
+    A micro-batch exceeds `micro_tokens` only if it is a single sequence.
+    """
+    longest_first = sorted(range(len(lengths)), key=lambda place: -lengths[place])
+    rounds = max(1, math.ceil(sum(min(length, micro_tokens) for length in lengths) / (ranks * micro_tokens)))
+    bins: list[list[int]] = [[] for _ in range(rounds * ranks)]
+    loads = [0] * len(bins)
+    for place in longest_first:
+        lightest = loads.index(min(loads))
+        if loads[lightest] and loads[lightest] + lengths[place] > micro_tokens:
+            lightest = len(bins)
+            bins += [[] for _ in range(ranks)]
+            loads += [0] * ranks
+        bins[lightest].append(place)
+        loads[lightest] += lengths[place]
+    return [[sorted(places) for places in bins[rank::ranks]] for rank in range(ranks)]

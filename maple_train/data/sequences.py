@@ -1,0 +1,57 @@
+"""Sequences of different lengths laid end to end, which is how every batch here avoids padding."""
+
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Batch = TypeVar("Batch")
+
+
+@dataclass(frozen=True)
+class Sequences:
+    lengths: list[int]
+    bounds: Tensor
+    """int32 [len(lengths) + 1]: where each sequence starts, then the total."""
+    positions: Tensor
+    """[T]: each token's place in its own sequence."""
+
+    @classmethod
+    def of(cls, lengths: Iterable[int]) -> Self:
+        sizes = [int(length) for length in lengths]
+        bounds = np.cumsum([0, *sizes])
+        positions = np.arange(bounds[-1]) - np.repeat(bounds[:-1], sizes)
+        return cls(sizes, torch.from_numpy(bounds.astype(np.int32)), torch.from_numpy(positions))
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Tokens that attend to each other without being adjacent: `tokens[order]` is `sequences`."""
+
+    order: Tensor
+    inverse: Tensor
+    sequences: Sequences
+
+    @classmethod
+    def of(cls, labels: NDArray[np.integer]) -> Self:
+        """Group tokens with equal `labels` [T], keeping their order within a group."""
+        order = np.argsort(labels, kind="stable")
+        lengths = np.unique(labels, return_counts=True)[1]
+        return cls(torch.from_numpy(order), torch.from_numpy(np.argsort(order)), Sequences.of(lengths))
+
+
+def to_device(batch: Batch, device: torch.device) -> Batch:
+    """`batch` with every tensor in it, through dataclasses and tuples, on `device`."""
+    value: Any = batch
+    if isinstance(value, Tensor):
+        value = value.to(device, non_blocking=True)
+    elif isinstance(value, tuple):
+        value = tuple(to_device(item, device) for item in value)
+    elif dataclasses.is_dataclass(type(value)):
+        value = type(value)(**{name: to_device(item, device) for name, item in vars(value).items()})
+    return value

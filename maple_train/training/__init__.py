@@ -1,0 +1,1 @@
+"""Stages, the loop, parallelism, checkpoints, metrics and export."""

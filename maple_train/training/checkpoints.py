@@ -1,0 +1,171 @@
+"""Snapshots (weights, kept) and checkpoints (all that resuming needs, pruned). Both appear atomically."""
+
+import dataclasses
+import os
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from maple_train.atomic import begin_folder, commit_folder, remove_folder
+from maple_train.model.maple import MapleModel, is_adapter
+from maple_train.training.folder import (
+    CHECKPOINTS,
+    SAMPLES,
+    SNAPSHOT_RECORD,
+    SNAPSHOTS,
+    DamagedRecord,
+    Run,
+    Snapshot,
+    read_record,
+    step_name,
+    write_record,
+)
+from maple_train.training.tensors import open_tensors, write_tensors
+from maple_train.training.world import World
+
+_PROGRESS = "progress.json"
+
+
+@dataclass
+class Progress:
+    """All that a run carries from step to step, besides weights and Adam's moments."""
+
+    step: int = 0
+    stage_ends: list[int] = field(default_factory=list)
+    """The last step of each stage begun, as planned at the time."""
+    llm_step: int = 0
+    chat: bool = False
+    cursors: dict[str, Any] = field(default_factory=dict)
+    tokens: dict[str, int] = field(default_factory=dict)
+    flops: float = 0
+    seconds: float = 0
+    loss_scale: float = 2.0**16
+    steps_at_scale: int = 0
+    failures_in_a_row: int = 0
+    base_losses: dict[str, float] = field(default_factory=dict)
+    """Held-out losses of the LLM that the run started from, by stream."""
+
+
+def read_progress(checkpoint: Snapshot) -> Progress:
+    return Progress(**read_record(checkpoint.folder / _PROGRESS))
+
+
+def changed_weights(model: MapleModel, llm_step: int) -> dict[str, Tensor]:
+    """What differs from initial/: the visual modules, and the LLM or its adapters once they have trained."""
+    weights: dict[str, Tensor] = dict(model.llm.named_parameters("llm")) if llm_step else {}
+    weights = {name: value for name, value in weights.items() if is_adapter(name)} or weights
+    return weights | (visual_weights(model) if model.has_visual else {})
+
+
+def visual_weights(model: MapleModel) -> dict[str, Tensor]:
+    return dict(model.visual.named_parameters("visual")) | dict(model.visual.named_buffers("visual"))
+
+
+def load_weights(snapshot: Snapshot, weights: dict[str, Tensor]) -> None:
+    with open_tensors(snapshot.folder, "weights") as stored:
+        for name, tensor in weights.items():
+            if name not in stored:
+                raise DamagedRecord(
+                    f"{snapshot.folder} has no {name}. Use the versions of transformers and peft that wrote "
+                    "it."
+                )
+            stored.read_into(name, tensor)
+
+
+def restore_model(model: MapleModel, snapshot: Snapshot) -> None:
+    """Visual modules that the snapshot does not have yet stay as they are."""
+    weights = changed_weights(model, snapshot.llm_step)
+    load_weights(
+        snapshot, {name: w for name, w in weights.items() if snapshot.has_visual or name.startswith("llm.")}
+    )
+
+
+def restore_optimizer(model: MapleModel, optimizer: torch.optim.Optimizer, checkpoint: Snapshot) -> None:
+    """A parameter that has had no gradient yet has no state, and is given none."""
+    with open_tensors(checkpoint.folder, "optimizer") as stored:
+        for name, parameter in model.named_parameters():
+            if f"{name}/step" in stored:
+                state = optimizer.state[parameter] = {
+                    "step": torch.zeros((), device=parameter.device),
+                    "exp_avg": torch.zeros_like(parameter),
+                    "exp_avg_sq": torch.zeros_like(parameter),
+                }
+                for key, tensor in state.items():
+                    stored.read_into(f"{name}/{key}", tensor)
+
+
+def save_snapshot(run: Run, model: MapleModel, progress: Progress, stage: str, world: World) -> None:
+    folder = run.folder / SNAPSHOTS / step_name(progress.step)
+    partial = world.on_leader(lambda: begin_folder(folder))
+    write_tensors(partial, "weights", changed_weights(model, progress.llm_step), world)
+    world.on_leader(lambda: _commit(folder, partial, model, progress, stage))
+
+
+def save_checkpoint(
+    run: Run,
+    model: MapleModel,
+    optimizer: torch.optim.Optimizer,
+    progress: Progress,
+    stage: str,
+    world: World,
+) -> None:
+    folder, snapshot = (run.folder / kind / step_name(progress.step) for kind in (CHECKPOINTS, SNAPSHOTS))
+    partial = world.on_leader(lambda: begin_folder(folder))
+    if not world.on_leader(lambda: _share_weights(snapshot, partial)):
+        write_tensors(partial, "weights", changed_weights(model, progress.llm_step), world)
+    moments = {
+        f"{name}/{key}": tensor
+        for name, parameter in model.named_parameters()
+        for key, tensor in optimizer.state.get(parameter, {}).items()
+    }
+    write_tensors(partial, "optimizer", moments, world)
+
+    def finish() -> None:
+        write_record(partial / _PROGRESS, dataclasses.asdict(progress))
+        _commit(folder, partial, model, progress, stage)
+        prune(run)
+
+    world.on_leader(finish)
+
+
+def prune(run: Run) -> None:
+    for old in sorted((run.folder / CHECKPOINTS).glob("step-*"))[: -run.config.checkpoint.keep]:
+        remove_folder(old)
+
+
+def rewind(run: Run, step: int) -> None:
+    """Delete what was saved after `step`, which is about to be made again, and what was left half made."""
+    for kind in (CHECKPOINTS, SNAPSHOTS, SAMPLES):
+        for path in (run.folder / kind).glob("step-*"):
+            if int(path.stem.split("-")[1]) > step:
+                remove_folder(path) if path.is_dir() else path.unlink()
+        for path in (run.folder / kind).glob(".*.partial"):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+    prune(run)
+
+
+def _share_weights(snapshot: Path, checkpoint: Path) -> bool:
+    """Link to the same step's snapshot, if there is one, rather than write its weights again."""
+    for file in snapshot.glob("weights-*"):
+        try:
+            os.link(file, checkpoint / file.name)
+        except OSError:
+            shutil.copyfile(file, checkpoint / file.name)
+    return snapshot.exists()
+
+
+def _commit(folder: Path, partial: Path, model: MapleModel, progress: Progress, stage: str) -> None:
+    record = {
+        "step": progress.step,
+        "stage": stage,
+        "llm_step": progress.llm_step,
+        "has_visual": model.has_visual,
+        "chat": progress.chat,
+        "files": {file.name: file.stat().st_size for file in sorted(partial.iterdir())},
+    }
+    write_record(partial / SNAPSHOT_RECORD, record)
+    commit_folder(folder)

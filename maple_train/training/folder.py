@@ -1,0 +1,171 @@
+"""A run's folder: what it records, and how to read it. Importing this imports no torch."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from maple_core.errors import MapleError, UsageError
+from maple_train.atomic import write_atomically
+from maple_train.config import TrainConfig
+
+if TYPE_CHECKING:
+    from maple_data.dataset import Page
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+RECORD, SNAPSHOT_RECORD, METRICS = "run.json", "snapshot.json", "metrics.jsonl"
+CHECKPOINTS, SNAPSHOTS, SAMPLES, INITIAL, MODEL = "checkpoints", "snapshots", "samples", "initial", "model"
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:08}"
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """One of the run's JSON files, unless a later release wrote it."""
+    try:
+        values = dict(json.loads(path.read_bytes()))
+        version = int(values.pop("format_version"))
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        raise DamagedRecord(f"{path} cannot be read ({error}). Restore it from a copy.") from None
+    if version > FORMAT_VERSION:
+        raise MapleError(
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade maple-pretrain."
+        )
+    return values
+
+
+def write_record(path: Path, values: dict[str, Any]) -> None:
+    write_atomically(path, json.dumps({"format_version": FORMAT_VERSION, **values}, indent=1) + "\n")
+
+
+class DamagedRecord(MapleError):
+    """A file of a run is missing, cut short or garbled."""
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    config: TrainConfig
+    """With local paths made absolute."""
+    id: str
+    given: dict[str, str | None]
+    """model.llm and model.start_from as the config spelled them."""
+    context: int
+    """The longest sequence, in tokens."""
+    page_locations: list[str]
+    """`data.pages` as `open_dataset` takes them, with hub datasets pinned."""
+    pins: dict[str, str]
+    fingerprints: dict[str, list[Any]]
+    latent_space: dict[str, Any] | None
+    has_checkpointed: bool = False
+    exported_step: int | None = None
+
+    def save(self) -> None:
+        values = {name: value for name, value in vars(self).items() if name != "folder"}
+        write_record(self.folder / RECORD, values | {"config": self.config.model_dump(mode="json")})
+
+    def updated(self, **changes: Any) -> Run:
+        run = dataclasses.replace(self, **changes)
+        run.save()
+        return run
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """The whole lines of metrics.jsonl. A run in progress, or a killed one, may have begun another."""
+        if not (self.folder / METRICS).exists():
+            return []
+        with open(self.folder / METRICS, encoding="utf-8") as lines:
+            return [json.loads(line) for line in lines if line.endswith("\n")]
+
+    def snapshots(self) -> list[Snapshot]:
+        """By step: step 0, the end of each stage, and every `checkpoint.snapshot_every`."""
+        return [_read_snapshot(self, folder) for folder in sorted((self.folder / SNAPSHOTS).glob("step-*"))]
+
+    def latest_checkpoint(self) -> Snapshot | None:
+        """The newest one that is whole."""
+        for folder in sorted((self.folder / CHECKPOINTS).glob("step-*"), reverse=True):
+            try:
+                return _read_snapshot(self, folder)
+            except DamagedRecord as error:
+                logger.warning("Passing over a damaged checkpoint: %s", error)
+        return None
+
+    def held_out_pages(self, count: int) -> list[Page]:
+        """Up to `count` pages that the run never trained on, spread over documents, in a fixed order."""
+        from maple_data.dataset import open_dataset
+        from maple_train.data.pages import held_out_pages, split_pages
+
+        datasets = [open_dataset(location) for location in self.page_locations]
+        if not datasets:
+            return []
+        masks, _ = held_out_pages(datasets, self.config.validation.fraction)
+        orders = [
+            split_pages(dataset, held)[1][:count] for dataset, held in zip(datasets, masks, strict=True)
+        ]
+        turns = (
+            pair for pages in itertools.zip_longest(*orders) for pair in zip(datasets, pages, strict=True)
+        )
+        chosen = [(dataset, page) for dataset, page in turns if page is not None]
+        return [dataset[int(page)] for dataset, page in chosen[:count]]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The weights at one step, as far as they differ from the run's initial/. A checkpoint is one too."""
+
+    run: Run
+    folder: Path
+    step: int
+    stage: str
+    llm_step: int
+    """The last step that changed the LLM, or 0. Snapshots that agree on it hold the same LLM."""
+    has_visual: bool
+    chat: bool
+    """Whether an sft stage has trained the LLM."""
+    files: dict[str, int]
+    """Names and sizes."""
+
+
+def _read_snapshot(run: Run, folder: Path) -> Snapshot:
+    snapshot = Snapshot(run, folder, **read_record(folder / SNAPSHOT_RECORD))
+    for name, size in snapshot.files.items():
+        if not (folder / name).is_file() or (folder / name).stat().st_size != size:
+            raise DamagedRecord(f"{folder / name} is missing or cut short. Restore it from a copy.")
+    return snapshot
+
+
+def is_run(path: str | Path) -> bool:
+    return (Path(path).expanduser() / RECORD).is_file()
+
+
+def open_run(path: str | Path) -> Run:
+    if not is_run(path):
+        raise UsageError(f"{path} is not a run: it has no {RECORD}. Name the `output` folder of a config.")
+    folder = Path(path).expanduser()
+    values = read_record(folder / RECORD)
+    return Run(folder, TrainConfig.model_validate(values.pop("config")), **values)
+
+
+def open_snapshot(path: str | Path) -> Snapshot:
+    """A checkpoint's or a snapshot's folder, or for a run's folder its newest weights."""
+    folder = Path(path).expanduser()
+    if (folder / SNAPSHOT_RECORD).is_file():
+        run_folder = folder.resolve().parents[1]
+        if not is_run(run_folder):
+            raise UsageError(
+                f"{path} holds only what training changed, so it must stay inside its run's folder."
+            )
+        return _read_snapshot(open_run(run_folder), folder)
+    run = open_run(path)
+    saved = [snapshot for snapshot in (run.latest_checkpoint(), *run.snapshots()[-1:]) if snapshot]
+    if not saved:
+        raise MapleError(f"{path} has saved no weights yet. Train it with `maple-train run` first.")
+    return max(saved, key=lambda snapshot: snapshot.step)

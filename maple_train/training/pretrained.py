@@ -1,0 +1,125 @@
+"""Reading and writing Hugging Face model folders, with errors that say what to do."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from maple_core.errors import MapleError, UsageError
+
+_WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """A causal language model on the hub or in a folder."""
+
+    name: str
+    trust_remote_code: bool = False
+    revision: str | None = None
+
+    def config(self) -> Any:
+        folder = Path(self.name)
+        if not folder.is_dir() and (
+            folder.is_absolute() or self.name.startswith(".") or len(folder.parts) > 2
+        ):
+            raise UsageError(f"model.llm: the folder {self.name} does not exist.")
+        if folder.is_dir() and not any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES):
+            raise UsageError(
+                f"model.llm: {self.name} holds no model weights. To start from an earlier run, use "
+                "model.start_from."
+            )
+        with self._explained():
+            config = AutoConfig.from_pretrained(self.name, **self._options)
+        if getattr(config, "quantization_config", None):
+            raise UsageError(f"model.llm: {self.name} is quantised. Choose the model that it was made from.")
+        return config
+
+    def tokenizer(self) -> Any:
+        with self._explained():
+            tokenizer = AutoTokenizer.from_pretrained(self.name, **self._options)
+        # Given a folder with no tokenizer files, transformers makes an empty one without a word.
+        if not set(tokenizer("The page", add_special_tokens=False)["input_ids"]) - set(
+            tokenizer.all_special_ids
+        ):
+            raise UsageError(
+                f"model.llm: {self.name} has no tokenizer. Save the model's tokenizer there too."
+            )
+        return tokenizer
+
+    def outline(self) -> Any:
+        """The model on the meta device: its shapes, with no weights read."""
+        config = self.config()
+        with self._explained(), torch.device("meta"):
+            return AutoModelForCausalLM.from_config(config, trust_remote_code=self.trust_remote_code)
+
+    def load(self, dtype: torch.dtype | str = "auto", attention: str | None = None) -> Any:
+        with self._explained():
+            llm, report = AutoModelForCausalLM.from_pretrained(
+                self.name,
+                dtype=dtype,
+                attn_implementation=attention,
+                output_loading_info=True,
+                **self._options,
+            )
+        if missing := sorted(report["missing_keys"]):
+            raise MapleError(
+                f"{self.name} lacks {len(missing)} weights, such as {missing[0]}, which would start at "
+                "random. Choose a complete causal language model."
+            )
+        return llm
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"trust_remote_code": self.trust_remote_code, "revision": self.revision}
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            with _no_progress_bars(keep=not os.path.isdir(self.name)):
+                yield
+        except (OSError, ValueError, SafetensorError) as error:
+            if "trust_remote_code" in str(error) and not self.trust_remote_code:
+                raise UsageError(
+                    f"model.llm: {self.name} comes with its own Python code, which was not run. "
+                    "If you have read and trust it, set model.trust_remote_code: true."
+                ) from None
+            cause = " ".join(str(error).split())[:300]
+            raise MapleError(
+                f"{self.name} cannot be loaded as a causal language model: {cause} "
+                "Check the name and the network, and for a gated model run `hf auth login`."
+            ) from None
+
+
+def save_pretrained(llm: Any, tokenizer: Any, folder: Path) -> None:
+    """A complete folder: config, weights, tokenizer, chat template, generation settings and model code."""
+    # transformers loads generation settings that it then refuses to save, such as a temperature without
+    # sampling. They are the model's own, so they are passed on as they came.
+    settings, llm.generation_config = llm.generation_config, GenerationConfig()
+    try:
+        with _no_progress_bars():
+            llm.save_pretrained(folder)
+    finally:
+        llm.generation_config = settings
+    settings.to_json_file(folder / "generation_config.json")
+    tokenizer.save_pretrained(folder)
+
+
+@contextlib.contextmanager
+def _no_progress_bars(keep: bool = False) -> Iterator[None]:
+    """Downloads keep their bars. Those of local files would only break up the run's own."""
+    hide = transformers.logging.is_progress_bar_enabled() and not keep
+    if hide:
+        transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if hide:
+            transformers.logging.enable_progress_bar()

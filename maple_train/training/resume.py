@@ -1,0 +1,99 @@
+"""Whether a config carries on the run in its output folder, or would quietly make it another."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from maple_core.errors import UsageError
+from maple_train.config import TEXT_LAYER, TrainConfig
+from maple_train.config_file import is_hub_dataset
+from maple_train.data.inputs import CONFIG_KEYS
+from maple_train.training.checkpoints import Progress
+from maple_train.training.folder import Run
+
+# These change neither the samples nor what is learned from them, beyond rounding. Data is compared by
+# content and stages one by one, below.
+_FREE = (
+    *("output", "data.", "stages", "checkpoint.", "logging.", "runtime.", "batch.micro_tokens"),
+    *("model.attention", "model.trust_remote_code", "validation.every", "validation.samples"),
+)
+
+
+def with_absolute_paths(config: TrainConfig) -> TrainConfig:
+    """The config as the run records it, which means the same from any working directory."""
+    values = config.model_dump(mode="json")
+    values["output"] = _absolute(values["output"])
+    for key in ("llm", "start_from"):
+        if (name := values["model"][key]) and os.path.exists(os.path.expanduser(name)):
+            values["model"][key] = _absolute(name)
+    data = values["data"]
+    data["cache"] = data["cache"] and _absolute(data["cache"])
+    for key in ("pages", "text", "sft"):
+        for source in data[key]:
+            path = source["path"]
+            named = (key, path) == ("text", TEXT_LAYER) or (key != "pages" and is_hub_dataset(path))
+            source["path"] = path if named or "://" in path else _absolute(path)
+    return TrainConfig.model_validate(values)
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def check_settings(
+    run: Run, config: TrainConfig, given: Mapping[str, str | None], progress: Progress
+) -> None:
+    """`config` has absolute paths, and `given` the model's names as they were spelled."""
+    old, new = (dict(_flatten(settings.model_dump(mode="json"))) for settings in (run.config, config))
+    # A model that has moved, or is gone, is still the same: the run has its own copy.
+    respelled = tuple(f"model.{key}" for key, name in given.items() if name == run.given[key])
+    changes = [
+        f"{key} was {old.get(key)}, and is now {new.get(key)}"
+        for key in old | new
+        if old.get(key) != new.get(key) and not key.startswith(_FREE + respelled)
+    ]
+    begun = len(progress.stage_ends)
+    if len(config.stages) < begun:
+        changes.append(f"stages has {len(config.stages)} entries, and the run has begun {begun}")
+    for index, (before, after) in enumerate(zip(run.config.stages[:begun], config.stages, strict=False)):
+        changes += [
+            f"stages.{index}.{key} was {value}, and is now {getattr(after, key)}"
+            for key, value in before
+            if value != getattr(after, key) and not (index == begun - 1 and key in ("steps", "epochs"))
+        ]
+    _refuse(run, progress, changes)
+
+
+def check_data(
+    run: Run, fingerprints: Mapping[str, Any], stage_ends: Sequence[int], progress: Progress
+) -> None:
+    in_use = progress.cursors.keys() | progress.base_losses.keys()
+    changes = [
+        f"{CONFIG_KEYS[stream]} has changed: the dataset's content or its weights differ from those trained "
+        "on"
+        for stream, fingerprint in run.fingerprints.items()
+        if stream in in_use and fingerprints.get(stream) != fingerprint
+    ]
+    current = len(progress.stage_ends) - 1
+    if not changes and stage_ends[current] < progress.step:
+        changes.append(
+            f"stages.{current}.steps would end that stage at step {stage_ends[current]}, which is past"
+        )
+    _refuse(run, progress, changes)
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _refuse(run: Run, progress: Progress, changes: Sequence[str]) -> None:
+    if changes:
+        raise UsageError(
+            f"{run.folder} holds a run at step {progress.step}, which this config cannot resume:\n"
+            + "".join(f"  {change}.\n" for change in changes)
+            + "Undo that, or choose another `output`. There, model.start_from can take over these weights."
+        )

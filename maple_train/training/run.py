@@ -1,0 +1,188 @@
+"""`train` and `dry_run`: a config from start, or from its last checkpoint, to an exported model."""
+
+import contextlib
+import gc
+import logging
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+import torch
+import yaml
+
+from maple_core.errors import MapleError
+from maple_core.terminal import progress as progress_bar
+from maple_train.atomic import atomic_folder, write_atomically
+from maple_train.config import TrainConfig
+from maple_train.training.checkpoints import rewind
+from maple_train.training.export import write_llm
+from maple_train.training.folder import INITIAL, MODEL, Run, open_run
+from maple_train.training.loop import StopRequest, Watchers, deferred_signals, run_stage
+from maple_train.training.metrics import MetricsLog, check_trackers, open_metrics
+from maple_train.training.plan import Plan, describe, make_plan
+from maple_train.training.pretrained import save_pretrained
+from maple_train.training.stage import enter_stage
+from maple_train.training.world import World, join_world, local_world
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Result:
+    output: Path
+    step: int
+    """The last step that is saved."""
+    steps: int
+    new_steps: int
+    model: Path | None
+    """The exported Hugging Face folder, once every stage is done."""
+    signal: int = 0
+    """SIGINT or SIGTERM, if one stopped the run."""
+
+    @property
+    def finished(self) -> bool:
+        return self.model is not None
+
+
+def dry_run(config: TrainConfig) -> dict[str, Any]:
+    """Check all that `train` would, and describe the run. Only the token cache is written."""
+    check_trackers(config.logging)
+    world = local_world(config.runtime)
+    return describe(make_plan(config), world)
+
+
+def train(config: TrainConfig) -> Result:
+    """Run or resume `config`, alone or as one of torchrun's processes.
+
+    Ctrl-C and SIGTERM save a checkpoint and return a Result that is not finished.
+    """
+    check_trackers(config.logging)
+    with join_world(config.runtime) as world, contextlib.ExitStack() as stack:
+        if not world.leads:
+            stack.enter_context(_quiet())
+        plan = _plan_together(config, world, stack)
+        run = world.on_leader(lambda: _prepare_folder(plan, world))
+        first, last = plan.progress.step, plan.stage_ends[-1]
+        with deferred_signals() as stop:
+            if first < last:
+                _train_stages(plan, run, world, stop)
+            checkpoint = world.on_leader(run.latest_checkpoint)
+            step = checkpoint.step if checkpoint else 0
+            if checkpoint is None or step < last:
+                return Result(run.folder, step, last, step - first, None, stop.signal)
+            if world.leads and (run.exported_step != step or not (run.folder / MODEL).is_dir()):
+                write_llm(checkpoint, run.folder / MODEL)
+                run.updated(has_checkpointed=True, exported_step=step)
+            world.barrier()
+        return Result(run.folder, step, last, step - first, run.folder / MODEL)
+
+
+def _plan_together(config: TrainConfig, world: World, stack: contextlib.ExitStack) -> Plan:
+    """Rank 0 goes first, so that it alone downloads, tokenises and settles the hub's revisions."""
+    plans: list[Plan] = []
+
+    def lead() -> dict[str, str]:
+        output = config.output.expanduser()
+        # A mistaken config must leave no folder behind, and a live run must not be read while it changes.
+        if existed := output.is_dir():
+            stack.enter_context(_only_writer(output))
+        plans.append(make_plan(config))
+        if not existed:
+            stack.enter_context(_only_writer(output))
+        return plans[0].inputs.pins
+
+    pins = world.on_leader(lead)
+    plan = plans[0] if plans else make_plan(config, pins)
+    world.barrier()
+    return plan
+
+
+@contextlib.contextmanager
+def _only_writer(output: Path) -> Iterator[None]:
+    output.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(output / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise MapleError(
+            f"Another process is already training in {output}. Stop it, or choose another `output`."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _prepare_folder(plan: Plan, world: World) -> Run:
+    config, earlier = plan.config, plan.checkpoint.run if plan.checkpoint else None
+    for warning in describe(plan, world)["warnings"]:
+        logger.warning("%s", warning)
+    llm = None if earlier or (plan.start and plan.start.llm_step) else plan.source.load()
+    run = Run(
+        folder=config.output,
+        config=config,
+        id=earlier.id if earlier else uuid.uuid4().hex[:12],
+        given=plan.given,
+        context=plan.context,
+        page_locations=[dataset.location for dataset in plan.inputs.datasets],
+        pins=plan.inputs.pins,
+        fingerprints=plan.inputs.fingerprints,
+        latent_space=vars(plan.space) if plan.space else None,
+        has_checkpointed=earlier is not None,
+        exported_step=earlier.exported_step if earlier else None,
+    )
+    run.save()
+    settings = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    write_atomically(run.folder / "config.yaml", settings)
+    rewind(run, plan.progress.step if earlier else -1)
+    if earlier:
+        logger.info("Resuming %s after step %d of %d.", run.folder, plan.progress.step, plan.stage_ends[-1])
+    elif llm is not None:
+        # With its own copy, a run outlives any change to the hub or to the model's folder.
+        with atomic_folder(run.folder / INITIAL) as partial:
+            save_pretrained(llm, plan.source.tokenizer(), partial)
+    elif plan.start:
+        write_llm(plan.start, run.folder / INITIAL)
+    return open_run(run.folder)
+
+
+def _train_stages(plan: Plan, run: Run, world: World, stop: StopRequest) -> None:
+    progress = plan.progress
+    with contextlib.ExitStack() as stack:
+        watchers = Watchers(MetricsLog(), None, stop)
+        if world.leads:
+            metrics = stack.enter_context(open_metrics(run, progress.step + 1 if progress.step else 0))
+            meter = stack.enter_context(progress_bar("Training", plan.stage_ends[-1], "steps", progress.step))
+            watchers = Watchers(metrics, meter, stop)
+        for index, end in enumerate(plan.stage_ends):
+            if end <= progress.step:
+                continue
+            checkpoint = world.on_leader(run.latest_checkpoint)
+            try:
+                run_stage(enter_stage(plan, run, index, checkpoint, world), run, progress, watchers)
+            except torch.OutOfMemoryError:
+                raise MapleError(
+                    f"The device ran out of memory in stages.{index}, after step {progress.step}. Lower "
+                    "batch.micro_tokens, or set runtime.activation_checkpointing or runtime.parallel: "
+                    "fsdp, and run the same command again. A new run can also use model.lora or a lower "
+                    "model.context."
+                ) from None
+            gc.collect()  # The model's hooks form cycles, and the next stage needs its memory.
+            torch.cuda.empty_cache()
+            if stop.agreed(world):
+                return
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Every rank would otherwise repeat what rank 0 says."""
+    package = logging.getLogger("maple_train")
+    level = package.level
+    package.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        package.setLevel(level)

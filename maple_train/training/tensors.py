@@ -1,0 +1,88 @@
+"""Named tensors to and from safetensors files, whether each rank holds all of a tensor or some rows.
+
+The files always hold whole tensors, so any number of ranks can read what any other number wrote.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from maple_core.errors import MapleError
+from maple_train.training.world import World
+
+_FILE_BYTES = 2**30
+
+
+def write_tensors(folder: Path, stem: str, tensors: Mapping[str, Tensor], world: World) -> None:
+    """Every rank must call this. They take turns to write a file, so none holds more than one in memory."""
+    files: list[list[str]] = []
+    size = _FILE_BYTES
+    for name, tensor in tensors.items():
+        if size + tensor.nbytes > _FILE_BYTES or not files:
+            files, size = [*files, []], 0
+        files[-1].append(name)
+        size += tensor.nbytes
+    broken = 0
+    for first in range(0, len(files), world.size):
+        mine = {}
+        for rank, names in enumerate(files[first : first + world.size]):
+            for name in names:
+                tensor = tensors[name].detach()
+                whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+                if rank == world.rank:
+                    broken += not whole.sum().isfinite()
+                    mine[name] = whole.cpu().contiguous()
+        if mine:
+            try:
+                save_file(mine, folder / f"{stem}-{first + world.rank:05}.safetensors")
+            except SafetensorError as error:
+                raise MapleError(
+                    f"{folder} cannot be written ({error}). Free some disk space and run the same command "
+                    "again."
+                ) from None
+    if world.sum({"broken": broken})["broken"]:
+        raise MapleError(
+            "Training has diverged: some weights are no longer finite, so they were not saved. Start a run "
+            "with a lower learning rate; model.start_from can begin it at this run's last checkpoint."
+        )
+
+
+class StoredTensors:
+    """The tensors of one stem, read one at a time."""
+
+    def __init__(self, files: Iterable[Any]) -> None:
+        self._file_of = {name: file for file in files for name in file.keys()}  # noqa: SIM118
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._file_of
+
+    @torch.no_grad()
+    def read_into(self, name: str, tensor: Tensor) -> None:
+        if not isinstance(tensor, DTensor):
+            tensor.copy_(self._file_of[name].get_tensor(name))
+            return
+        # FSDP deals out rows as torch.chunk does: equally, rounding up, until none are left.
+        mesh, rows = tensor.device_mesh, tensor.to_local()
+        start = mesh.get_local_rank() * -(-len(tensor) // mesh.size())
+        if len(rows):
+            rows.copy_(self._file_of[name].get_slice(name)[start : start + len(rows)])
+
+
+@contextlib.contextmanager
+def open_tensors(folder: Path, stem: str) -> Iterator[StoredTensors]:
+    with contextlib.ExitStack() as stack:
+        try:
+            paths = sorted(folder.glob(f"{stem}-*.safetensors"))
+            stored = StoredTensors([stack.enter_context(safe_open(path, "pt")) for path in paths])
+        except SafetensorError as error:
+            raise MapleError(
+                f"{folder} is damaged ({error}). Delete it to go back to the one before."
+            ) from None
+        yield stored

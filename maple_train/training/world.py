@@ -1,0 +1,153 @@
+"""This process among the others: its rank, its device and precision, and how the ranks agree on things."""
+
+import contextlib
+import datetime
+import ipaddress
+import os
+import socket
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from maple_core.errors import MapleError, UsageError
+from maple_train.config import RuntimeConfig
+
+Result = TypeVar("Result")
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# The others wait this long while rank 0 tokenises a corpus or downloads a model.
+_PATIENCE = datetime.timedelta(hours=48)
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    dtype: torch.dtype
+    rank: int = 0
+    size: int = 1
+    control: Any = None
+    """Under torchrun, a CPU process group for bookkeeping, which then never waits for a GPU."""
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def autocast(self) -> torch.autocast:
+        # Each weight is used once a pass, so a cache would only keep a second copy of the model alive.
+        return torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32, cache_enabled=False)
+
+    def sum(self, values: Mapping[str, float]) -> dict[str, float]:
+        """Totals over the ranks, which must all give the same keys."""
+        if self.size == 1:
+            return dict(values)
+        totals = torch.tensor(list(values.values()), dtype=torch.float64)
+        dist.all_reduce(totals, group=self.control)
+        return dict(zip(values, totals.tolist(), strict=True))
+
+    def barrier(self) -> None:
+        self.sum({"arrived": 1})
+
+    def on_leader(self, work: Callable[[], Result]) -> Result:
+        """Rank 0 does `work`, and every rank gets its result, or its MapleError."""
+        if self.size == 1:
+            return work()
+        outcome: list[Any] = [None]
+        if self.leads:
+            try:
+                outcome = [work()]
+            except MapleError as error:
+                outcome = [error]
+        dist.broadcast_object_list(outcome, src=0, group=self.control)
+        if isinstance(outcome[0], MapleError):
+            raise outcome[0]
+        return outcome[0]
+
+
+def local_world(runtime: RuntimeConfig) -> World:
+    """The device and precision that this process would use, without joining the others."""
+    if runtime.device == "cuda" and not torch.cuda.is_available():
+        raise UsageError(
+            "runtime.device: is cuda, but this torch sees no GPU. Install a CUDA build, or use cpu."
+        )
+    device = torch.device("cpu")
+    has_bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    if runtime.device != "cpu" and torch.cuda.is_available():
+        index = int(os.environ.get("LOCAL_RANK", 0))
+        if index >= torch.cuda.device_count():
+            raise UsageError(
+                f"There are more processes than GPUs ({torch.cuda.device_count()}). Lower --nproc-per-node."
+            )
+        device = torch.device("cuda", index)
+        torch.cuda.set_device(device)
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    best = "bf16" if has_bf16 else "fp16" if device.type == "cuda" else "fp32"
+    dtype = _DTYPES[best if runtime.precision == "auto" else runtime.precision]
+    return World(device, dtype, int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+
+
+@contextlib.contextmanager
+def join_world(runtime: RuntimeConfig) -> Iterator[World]:
+    world = local_world(runtime)
+    with _deterministic_kernels(runtime.deterministic and world.device.type == "cuda"):
+        if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= set(os.environ):
+            yield World(world.device, world.dtype)
+            return
+        owned = not dist.is_initialized()
+        if owned:
+            on_gpu = world.device.type == "cuda"
+            dist.init_process_group(
+                "nccl" if on_gpu else "gloo",
+                device_id=world.device if on_gpu else None,
+                **_loopback_options(world),
+            )
+        try:
+            control = dist.new_group(backend="gloo", timeout=_PATIENCE)
+            yield World(world.device, world.dtype, world.rank, world.size, control)
+        finally:
+            # After an error the others may be inside a collective, and a tidy exit would wait for them.
+            if owned and sys.exception() is None:
+                dist.destroy_process_group()
+
+
+def _loopback_options(world: World) -> dict[str, Any]:
+    """Keep a job that meets on this machine's loopback address off its other interfaces."""
+    host = os.environ["MASTER_ADDR"]
+    try:
+        if not ipaddress.IPv4Address("127.0.0.1" if host == "localhost" else host).is_loopback:
+            return {}
+    except ValueError:
+        return {}
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return {}
+    # Left to itself, rank 0's store would listen on every interface.
+    port = int(os.environ["MASTER_PORT"])
+    listener = socket.create_server((host, port)).detach() if world.leads else None
+    store = dist.TCPStore(host, port, world.size, world.leads, master_listen_fd=listener)
+    return {"store": store, "rank": world.rank, "world_size": world.size}
+
+
+@contextlib.contextmanager
+def _deterministic_kernels(wanted: bool) -> Iterator[None]:
+    if not wanted or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    try:
+        yield
+    except RuntimeError as error:
+        if "deterministic" not in str(error):
+            raise
+        cause = str(error).partition(", but")[0]
+        raise MapleError(
+            f"{cause}. Set runtime.deterministic: false; a resumed run then differs by rounding."
+        ) from None
+    finally:
+        torch.use_deterministic_algorithms(False)
