@@ -1,0 +1,1 @@
+"""One page in, one result out: rendering, foreground, text and filters. No Ray, no storage."""

@@ -1,0 +1,77 @@
+"""A PDF page as pixels, in the grid of tiles that shows it largest."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import pymupdf
+from numpy.typing import NDArray
+
+from maple_data.vae.interface import TILE
+
+MAX_TILES = 20
+
+
+@dataclass(frozen=True)
+class Rendered:
+    """A page at the top left of whole tiles, padded with its own background colour."""
+
+    pixels: NDArray[np.uint8]
+    """RGB, [H, W, 3], with H and W multiples of the tile size."""
+    size: tuple[int, int]
+    """Width and height of the page itself."""
+
+    @property
+    def unpadded(self) -> NDArray[np.uint8]:
+        """A view of the page without its padding, [height, width, 3]."""
+        width, height = self.size
+        return self.pixels[:height, :width]
+
+
+def fitted_size(width: float, height: float, max_tiles: int = MAX_TILES) -> tuple[int, int]:
+    """The largest size in pixels, at this aspect, that a grid of at most `max_tiles` holds."""
+    if max_tiles < 1:
+        raise ValueError(f"max_tiles must be at least 1, not {max_tiles}.")
+    if not (0 < width < math.inf and 0 < height < math.inf):
+        raise ValueError(f"The page has no area: it measures {width:g} x {height:g} points.")
+    scale = TILE * max(
+        min(columns / width, (max_tiles // columns) / height) for columns in range(1, max_tiles + 1)
+    )
+    return max(1, round(width * scale)), max(1, round(height * scale))
+
+
+def render_page(page: pymupdf.Page | pymupdf.DisplayList, max_tiles: int = MAX_TILES) -> Rendered:
+    """Render as a viewer does: upright, cropped, with annotations and form fields.
+
+    Pass `page.get_displaylist()` here and to `extract_text` to interpret the page only once.
+    """
+    box = page.rect
+    width, height = fitted_size(box.width, box.height, max_tiles)
+    # Each axis fills its whole pixels. One scale for both would leave a part-covered last row or
+    # column, which on a dark page is a bright hairline.
+    matrix = pymupdf.Matrix(width / box.width, height / box.height)
+    pixmap = page.get_pixmap(matrix=matrix, colorspace=pymupdf.csRGB, alpha=False)
+    samples = np.frombuffer(pixmap.samples_mv, np.uint8).reshape(pixmap.height, pixmap.width, 3)
+    return pad_to_tiles(samples[:height, :width])
+
+
+def pad_to_tiles(image: NDArray[np.uint8]) -> Rendered:
+    """Copy an RGB image [height, width, 3] to the top left of whole tiles."""
+    height, width, _ = image.shape
+    pixels = np.empty((height + -height % TILE, width + -width % TILE, 3), np.uint8)
+    # Broadcasting a whole row is many times faster than broadcasting three bytes.
+    paper = np.tile(_paper_colour(image), (pixels.shape[1], 1))
+    pixels[:height, :width] = image
+    pixels[:height, width:] = paper[width:]
+    pixels[height:] = paper
+    return Rendered(pixels, (width, height))
+
+
+def _paper_colour(image: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """A typical pixel of the commonest coarse colour, so that grain does not split the vote."""
+    height, width, _ = image.shape
+    sample = image[:: height // 32 + 1, :: width // 32 + 1].reshape(-1, 3)
+    coarse = (sample >> 5) @ np.array([64, 8, 1])
+    commonest = sample[coarse == np.bincount(coarse).argmax()]
+    middle: NDArray[np.uint8] = np.sort(commonest, axis=0, kind="stable")[len(commonest) // 2]
+    return middle
