@@ -1,54 +1,117 @@
 """The dataset card, README.md. Its header tells `datasets.load_dataset` which files to read."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
+from posixpath import dirname
+from typing import Any
 
 import yaml
 
 from maple_core.terminal import byte_size
 from maple_data.dataset.manifest import Manifest
-from maple_data.dataset.shards import shard_path
 from maple_data.dataset.tables import Shard
 
 CARD = "README.md"
-_LISTED_SHARDS = 1000
+LISTED_SHARDS = 1000
+"""Up to this many shards are named one by one. Past it the header would be too long, and names folders."""
+
+_SIZES = ("n<1K", "1K<n<10K", "10K<n<100K", "100K<n<1M", "1M<n<10M", "10M<n<100M", "100M<n<1B")
+_COLUMNS = {
+    "latents": "float16, flat: reshape to [cells, {channels}]",
+    "pos_1d": "0, 1, ... for the cells, in raster order over the page",
+    "pos_2d": "row and column of each cell",
+    "grid": "rows and columns of {cell} px cells in the padded page",
+    "size": "width and height of the page in pixels",
+    "background": "uint8, flat: reshape to [rows, columns, 3], the mean colour of each dropped cell",
+    "text": "the PDF's text layer, which loses mathematics",
+    "source": "the PDF's path within the input",
+    "number": "the page number, from 0",
+    "doc_id": "the SHA-256 of the PDF",
+}
 
 
-def dataset_card(
-    manifest: Manifest, shards: Sequence[Shard], name: str = "PATH", license: str | None = None
-) -> str:
-    """`name` is what the examples load: a hub id, or a placeholder for the folder."""
-    header: dict[str, object] = {"tags": ["maple", "visual-pretraining"]}
-    if license:
-        header["license"] = license
+def dataset_card(manifest: Manifest, shards: Sequence[Shard]) -> str:
+    """The card of a dataset in a folder."""
+    return render_card(card_header(manifest, shards), card_text(manifest))
+
+
+def render_card(header: dict[str, Any], text: str) -> str:
+    return f"---\n{yaml.safe_dump(header, allow_unicode=True)}---\n\n{text}\n"
+
+
+def card_header(manifest: Manifest, shards: Sequence[Shard], untidy: Collection[str] = ()) -> dict[str, Any]:
+    """`untidy` folders also hold files that are no part of the dataset, so no pattern may stand for them."""
+    magnitude = min(max(len(str(manifest.summary.written)) - 3, 0), len(_SIZES) - 1)
+    header: dict[str, Any] = {"tags": ["maple", "visual-pretraining"], "size_categories": [_SIZES[magnitude]]}
     if manifest.format == "hf":
-        # Naming each shard hides those of an unfinished build. Past a point the header would be too long.
-        listed = len(shards) <= _LISTED_SHARDS
-        paths = [shard_path(shard.name, "hf") for shard in shards] if listed else "data/*/*.parquet"
+        paths = [shard.files[0].name for shard in shards]
+        if len(paths) > LISTED_SHARDS:
+            paths = sorted(
+                {path if dirname(path) in untidy else f"{dirname(path)}/*.parquet" for path in paths}
+            )
         header["configs"] = [{"config_name": "default", "data_files": [{"split": "train", "path": paths}]}]
+    return header
+
+
+def card_text(manifest: Manifest, hub_name: str | None = None) -> str:
     summary, vae = manifest.summary, manifest.vae
     facts = {
-        "Pages": f"{summary.written:,} of {summary.pages:,}, from {summary.files:,} files",
+        "Pages": f"{summary.written:,} kept of {summary.pages:,}, from {summary.files:,} files",
+        "Dropped pages": ", ".join(f"{n:,} `{reason}`" for reason, n in summary.reasons.items()) or "none",
         "Tokens": f"{summary.tokens:,}",
         "Size": byte_size(summary.bytes),
-        "VAE": f"{vae.hub or vae.kind}, {vae.channels} values a {vae.cell} px cell, `{vae.sha256[:12]}`",
+        "VAE": f"{vae.kind}, {vae.channels} values for each {vae.cell} px cell, "
+        + (f"from `{vae.hub}`" if vae.hub else "in `vae/`")
+        + f", SHA-256 `{vae.sha256[:12]}`",
         "Settings": ", ".join(f"`{key}: {value}`" for key, value in manifest.settings),
-        "Dropped pages": ", ".join(f"{n:,} {reason}" for reason, n in summary.reasons.items()) or "none",
+        "Fingerprint": f"`{manifest.fingerprint[:16]}`",
     }
-    location = name if name == "PATH" else f"hf://datasets/{name}"
     parts = [
-        f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
         "# Document pages as sparse latents",
-        "Made by `maple-data` for visual pretraining of language models. Each row is a page: one VAE latent "
-        "for each foreground cell, in raster order, with its positions and the page's text layer.",
-        "| | |\n|---|---|\n" + "\n".join(f"| {key} | {value} |" for key, value in facts.items()),
-        f'```python\nfrom maple_data import open_dataset\n\npage = open_dataset("{location}")[0]\n```',
+        "Made by `maple-data` for visual pretraining of language models. Each page is one VAE latent for "
+        "each foreground cell, with the cells' positions and the page's text layer.",
+        _table("", "", facts),
+        "## Loading",
+    ]
+    location = f"hf://datasets/{hub_name}" if hub_name else "PATH"
+    if manifest.format == "hf":
+        parts += [
+            _plain_example(hub_name or "PATH", vae.channels),
+            "Leave out `streaming=True` to download it.",
+        ]
+    parts += [
+        "With the `maple-pretrain` package, which can also decode a page and train on the dataset:",
+        f'```python\nfrom maple_data import open_dataset\n\ndataset = open_dataset("{location}")\n'
+        "image = dataset.decode(dataset[0])\n```",
     ]
     if manifest.format == "hf":
-        parts.insert(
-            -1,
-            "```python\nimport numpy as np\nfrom datasets import load_dataset\n\n"
-            f'pages = load_dataset("{name}", split="train", streaming=True)\npage = next(iter(pages))\n'
-            f'latents = np.array(page["latents"], np.float16).reshape(-1, {vae.channels})\n'
-            'pos_1d, pos_2d = np.array(page["pos_1d"]), np.array(page["pos_2d"])\n```',
-        )
-    return "\n\n".join(parts) + "\n"
+        parts += ["## Columns", _table("Column", "Content", _columns(manifest))]
+    return "\n\n".join(parts)
+
+
+def _plain_example(name: str, channels: int) -> str:
+    return f"""```python
+import numpy as np
+from datasets import load_dataset
+
+pages = load_dataset("{name}", split="train", streaming=True)
+page = next(iter(pages))
+latents = np.array(page["latents"], np.float16).reshape(-1, {channels})
+pos_1d, pos_2d = np.array(page["pos_1d"]), np.array(page["pos_2d"])
+print(page["source"], page["number"], latents.shape, page["text"][:80])
+```"""
+
+
+def _columns(manifest: Manifest) -> dict[str, str]:
+    vae = manifest.vae
+    columns = {name: text.format(channels=vae.channels, cell=vae.cell) for name, text in _COLUMNS.items()}
+    if manifest.settings.images:
+        columns["image"] = "the rendered page, lossless"
+    # Users name these, and their names must not become Markdown.
+    for name, kind in manifest.metadata_columns.items():
+        columns[re.sub(r"[`|\s]", " ", name)] = f"{kind}, metadata of the PDF"
+    return {f"`{name}`": text for name, text in columns.items()}
+
+
+def _table(left: str, right: str, rows: dict[str, str]) -> str:
+    return "\n".join([f"| {left} | {right} |", "|---|---|", *(f"| {a} | {b} |" for a, b in rows.items())])

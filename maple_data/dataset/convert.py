@@ -14,8 +14,8 @@ from maple_data.dataset.shards import labelled, read_shard, write_shard
 from maple_data.dataset.store import WORK, LocalStore
 from maple_data.dataset.tables import Shard, file_records, write_shards_table
 
-QUESTIONS = f"{WORK}/questions"
-"""Copies of the files given to `--decontaminate`, for later builds."""
+QUESTIONS = f"{WORK}/questions.json"
+"""The questions given to `--decontaminate`, for later builds."""
 
 
 def shard_reader(dataset: Dataset) -> Callable[[Shard], list[Page]]:
@@ -50,7 +50,7 @@ def convert(source: str | os.PathLike[str], out: str | os.PathLike[str], format:
             store.write(file.name, origin.read_checked(file))
         if not origin.location.startswith("hf://"):
             for name in origin.sizes(WORK):
-                if name.startswith(QUESTIONS) or (name == INPUTS and isinstance(store, LocalStore)):
+                if name == QUESTIONS or (name == INPUTS and isinstance(store, LocalStore)):
                     store.write(name, origin.read(name))
         changes = {
             "tables": Tables(

@@ -16,7 +16,7 @@ from maple_data.dataset.errors import DamagedDataset, DatasetError
 from maple_data.dataset.lease import Lease
 from maple_data.dataset.manifest import MANIFEST, Format, Manifest, Settings, VaeRecord, read_manifest
 from maple_data.dataset.settle import Keys, scan_keys
-from maple_data.dataset.store import WORK, Store, open_store
+from maple_data.dataset.store import WORK, LocalStore, Store, open_store
 from maple_data.dataset.stored_vae import FOLDER as VAE_FOLDER
 from maple_data.dataset.tables import FileRecord, Shard, file_records, gather, read_shards_table, scan_table
 
@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 SUSPECTS = f"{WORK}/damaged.json"
 """The shards that `verify` found damaged, for the next build to redo."""
+_MARKER = "about.txt"
 _LITTER = re.compile(r"\.DS_Store|Thumbs\.db|lost\+found|\._.*|\.manifest\.json\..*\.partial")
 # Only files named as this package names them are ever deleted.
 _OURS = re.compile(r"data/[0-9a-f]/\.?[0-9a-f]{20}\.(zarr/|parquet).*|tables/\.?\w+-[0-9a-f]{16}\.parquet.*")
@@ -54,8 +55,22 @@ def hold(location: str | os.PathLike[str]) -> Iterator[tuple[Store, Lease, Manif
     """Become the one writer of a dataset, or of a place for a new one."""
     store = open_store(location)
     existing_manifest(store)  # A stranger's folder must not get even a lease.
-    with Lease(store) as lease:
-        yield store, lease, existing_manifest(store)
+    is_new = not os.path.exists(store.location)
+    try:
+        with Lease(store) as lease:
+            if _MARKER not in store.entries(WORK):
+                store.write(f"{WORK}/{_MARKER}", b"maple-data keeps the state of builds here.\n")
+            try:
+                yield store, lease, existing_manifest(store)
+            finally:
+                if MANIFEST not in store.entries():  # It failed before any work, so it leaves nothing.
+                    notes = [name for name in store.sizes(WORK) if not name.startswith(f"{WORK}/lease-")]
+                    store.delete([*store.sizes(VAE_FOLDER), *notes])
+    finally:
+        if isinstance(store, LocalStore):
+            for folder in (VAE_FOLDER, WORK, "") if is_new else (VAE_FOLDER, WORK):
+                with contextlib.suppress(OSError):  # Only empty folders go.
+                    store.local_path(folder).rmdir()
 
 
 class Draft:

@@ -22,7 +22,7 @@ from maple_data.dataset.manifest import read_published
 from maple_data.dataset.page import Page, page_checksum, text_checksum
 from maple_data.dataset.parquet_shard import ParquetShard
 from maple_data.dataset.shards import REPAIR, open_shard, shard_path
-from maple_data.dataset.store import WORK, LocalStore, open_store
+from maple_data.dataset.store import WORK, LocalStore, Store, open_store
 from maple_data.dataset.stored_vae import load_stored_vae
 from maple_data.dataset.tables import FAILED, FILES, PRIMARY, SHARDS, Shard, scan_table
 from maple_data.dataset.zarr_shard import ZarrShard
@@ -147,10 +147,7 @@ class Dataset:
 
     def inputs(self) -> list[str]:
         """The local folders that builds on this machine read PDFs from, latest first."""
-        if isinstance(self.store, LocalStore):
-            with contextlib.suppress(FileNotFoundError):
-                return list(json.loads(self.store.read(INPUTS)))
-        return []
+        return read_inputs(self.store)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name != "vae"} | {"_open": {}}
@@ -202,6 +199,13 @@ class Dataset:
         self._open[number] = shard
         if len(self._open) > _OPEN_SHARDS[format]:
             self._open.pop(next(iter(self._open)), None)
+
+
+def read_inputs(store: Store) -> list[str]:
+    if isinstance(store, LocalStore):
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            return list(json.loads(store.read(INPUTS)))
+    return []
 
 
 def open_dataset(location: str | os.PathLike[str]) -> Dataset:

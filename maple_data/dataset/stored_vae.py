@@ -14,6 +14,7 @@ FOLDER = "vae"
 def store_vae(store: Store, found: VaeFiles, cell: int, channels: int) -> VaeRecord:
     """Copy the VAE into the dataset, unless it is a pinned hub model."""
     files = []
+    store.delete(list(store.sizes(FOLDER)))  # Of an attempt that got no further.
     if found.hub is None:
         config, *weights = found.files
         files.append(store.write(f"{FOLDER}/{config}", found.portable_config()))

@@ -1,0 +1,61 @@
+"""The format, settings and VAE of a build: an existing dataset's own, or the user's for a new one."""
+
+import contextlib
+from dataclasses import dataclass
+
+from maple_core.errors import UsageError
+from maple_data.config import BuildConfig
+from maple_data.dataset.convert import QUESTIONS
+from maple_data.dataset.manifest import Format, Manifest, Settings
+from maple_data.dataset.store import Store
+from maple_data.pages.contamination import Questions, load_questions
+from maple_data.vae import VaeFiles, locate_vae
+
+
+@dataclass(frozen=True)
+class Choices:
+    format: Format
+    settings: Settings
+    vae: VaeFiles | None
+    """None where the dataset supplies it."""
+    questions: Questions | None
+
+
+def choose(config: BuildConfig, store: Store, existing: Manifest | None) -> Choices:
+    """Raises UsageError naming each way in which `config` contradicts the existing dataset."""
+    questions = load_questions(config.decontaminate) if config.decontaminate else None
+    given = {name: getattr(config, name) for name in Settings.model_fields}
+    given["decontaminate"] = questions.digest if questions is not None else None
+    given = {name: value for name, value in given.items() if value is not None}
+    if existing is None:
+        return Choices(
+            config.format or "zarr", Settings(**given), locate_vae(config.vae or "page"), questions
+        )
+
+    stored = existing.settings.model_dump() | {"format": existing.format, "vae": existing.vae.sha256[:12]}
+    if config.format:
+        given["format"] = config.format
+    if config.vae:
+        given["vae"] = locate_vae(config.vae).sha256[:12]
+    if conflicts := [name for name, value in given.items() if value != stored[name]]:
+        differences = "; ".join(
+            f"{name} is {stored[name]} there, but {given[name]} here" for name in conflicts
+        )
+        raise UsageError(
+            f"{store.location} was built with other settings: {differences}. "
+            "Leave those options out to use the dataset's own, or build into a new --out."
+        )
+    if existing.settings.decontaminate and questions is None:
+        questions = _stored_questions(store, existing.settings.decontaminate)
+    return Choices(existing.format, existing.settings, None, questions)
+
+
+def _stored_questions(store: Store, digest: str) -> Questions:
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        questions = Questions.from_bytes(store.read(QUESTIONS))
+        if questions.digest == digest:
+            return questions
+    raise UsageError(
+        f"{store.location} is decontaminated, but its copy of the questions is gone. "
+        "Give --decontaminate again, with the same files."
+    )

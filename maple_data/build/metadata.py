@@ -1,0 +1,72 @@
+"""`--metadata`: a table of per-document columns, joined to the files."""
+
+import dataclasses
+import json
+import logging
+import unicodedata
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from maple_core.errors import MapleError, UsageError
+from maple_core.textfiles import read_rows
+from maple_data.build.discover import InputFile
+from maple_data.dataset.parquet_shard import COLUMN_NAMES
+from maple_data.dataset.tables import FAILED, REMOVED, FileRecord
+
+logger = logging.getLogger(__name__)
+
+_KEYS = ("source", "path", "file", "filename", "file_name", "doc_id")
+Metadata = dict[str, dict[str, Any]]
+
+
+def _normal(name: str) -> str:
+    """macOS stores accents decomposed, and Windows writes backslashes."""
+    return unicodedata.normalize("NFC", name.strip()).replace("\\", "/").removeprefix("./")
+
+
+def read_metadata(path: str) -> Metadata:
+    """Each row's other columns, by the file that its key column names."""
+    table: Metadata = {}
+    try:
+        for row in read_rows(path):
+            names = {name.lower(): name for name in row.values}
+            key = next((names[name] for name in _KEYS if name in names and row.values[names[name]]), None)
+            if key is None:
+                raise UsageError(f"{row.where} names no file. Give it one of the columns {', '.join(_KEYS)}.")
+            values = {
+                name: value for name, value in row.values.items() if name != key and value not in (None, "")
+            }
+            if taken := [name for name in values if name in COLUMN_NAMES]:
+                raise UsageError(
+                    f"{row.where}: the dataset has its own column '{taken[0]}'. Rename this one."
+                )
+            values = json.loads(json.dumps(values, default=str))  # Parquet's dates become text.
+            if table.setdefault(_normal(str(row.values[key])), values) != values:
+                raise UsageError(
+                    f"{row.where} gives {row.values[key]} other values than an earlier row does."
+                )
+    except MapleError as error:
+        raise UsageError(f"--metadata: {error}") from None
+    return table
+
+
+def attach(files: Sequence[FileRecord], table: Metadata, found: Sequence[InputFile]) -> list[FileRecord]:
+    """`files` with the table's values over their own. A row may give a source, a full path or a doc_id."""
+    paths: Mapping[str, str] = {file.origin: file.path for file in found}
+    unused, bare, joined = set(table), 0, []
+    for record in files:
+        names = [
+            _normal(name) for name in (record.source, paths.get(record.origin, ""), record.doc_id) if name
+        ]
+        name = next((name for name in names if name in table), None)
+        unused.difference_update(names)
+        if name is not None and record.status != REMOVED:
+            metadata = json.dumps(json.loads(record.metadata) | table[name], sort_keys=True)
+            record = dataclasses.replace(record, metadata=metadata)
+        bare += record.metadata == "{}" and record.status not in (FAILED, REMOVED)
+        joined.append(record)
+    if unused:
+        logger.warning("%d rows of --metadata match no file, such as '%s'.", len(unused), min(unused))
+    if bare:
+        logger.warning("%d files have no row in --metadata.", bare)
+    return joined

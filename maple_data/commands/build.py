@@ -1,0 +1,130 @@
+"""`maple-data build`."""
+
+import dataclasses
+import importlib.util
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from maple_core.errors import UsageError
+from maple_core.terminal import JsonFlag, Output, byte_size, command, duration
+from maple_data.commands.inspect import FormatChoice, describe, listed
+
+if TYPE_CHECKING:
+    from maple_data.build import BuildReport, Estimate
+
+app = typer.Typer()
+
+
+@app.command(context_settings={"allow_extra_args": True})
+def build(
+    context: typer.Context,
+    pdfs: Annotated[
+        list[str] | None,
+        typer.Option(help="A folder, file, glob or URL, or a .txt list of paths. Repeatable."),
+    ] = None,
+    out: Annotated[
+        str | None, typer.Option(help="A folder or fsspec URL.", show_default="maple-dataset")
+    ] = None,
+    format: Annotated[FormatChoice | None, typer.Option(help="The container.", show_default="zarr")] = None,
+    vae: Annotated[
+        str | None, typer.Option(help="A folder, or user/name[/subfolder][@revision].", show_default="page")
+    ] = None,
+    workers: Annotated[int | None, typer.Option(help="Worker processes.", show_default="all cores")] = None,
+    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="cpu")] = None,
+    ray_address: Annotated[str | None, typer.Option(help="Join this Ray cluster.")] = None,
+    config: Annotated[
+        str | None, typer.Option(help="A YAML file of these options and more. Flags win.")
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option(help="Stop when the dataset accounts for this many pages.")
+    ] = None,
+    page_timeout: Annotated[
+        float | None, typer.Option(help="Seconds a page may take.", show_default="60")
+    ] = None,
+    password: Annotated[list[str] | None, typer.Option(help="Try this on locked files. Repeatable.")] = None,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Try failed files and pages again.")
+    ] = False,
+    images: Annotated[bool, typer.Option("--images", help="Also store each page, losslessly.")] = False,
+    min_tokens: Annotated[int | None, typer.Option(help="Drop pages with fewer foreground cells.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="Drop pages with more foreground cells.")] = None,
+    decontaminate: Annotated[
+        list[str] | None, typer.Option(metavar="FILE...", help="Drop pages that hold these files' questions.")
+    ] = None,
+    metadata: Annotated[
+        str | None, typer.Option(help="CSV, JSONL or Parquet: `source` and other columns.")
+    ] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit with 3 if any file or page failed.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Estimate from a sample; write nothing.")
+    ] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Turn PDFs into a dataset. Running it again resumes, and then does only what is new."""
+    with command(json, extra="data") as output:
+        for module in ("ray", "pymupdf", "cv2", "torch"):  # Workers import them, too late for a clear error.
+            if importlib.util.find_spec(module) is None:
+                raise ModuleNotFoundError(name=module)
+        from maple_core.settings import read_yaml, validate
+        from maple_data.build import BuildConfig, build, estimate
+
+        # Flags that were not given must not hide the config file's values.
+        flags = {
+            name: value
+            for name, value in context.params.items()
+            if name in BuildConfig.model_fields
+            and value is not None
+            and value is not False
+            and value not in ((), [])
+        }
+        # A shell expands `--pdfs *.pdf` or `--decontaminate *.jsonl` into loose arguments.
+        for extra in context.args:
+            name = "decontaminate" if decontaminate and not extra.lower().endswith(".pdf") else "pdfs"
+            if name not in flags:
+                raise UsageError(f"'{extra}' belongs to no option. Did you mean --pdfs {extra}?")
+            flags[name] = [*flags[name], extra]
+        values = (read_yaml(config) if config else {}) | flags
+        if "pdfs" not in values:
+            raise UsageError("Say where the PDFs are: maple-data build --pdfs DIR")
+        options = validate(BuildConfig, values, config or "The command")
+        if dry_run:
+            _show_estimate(output, estimate(options))
+        else:
+            _show_report(output, build(options), options.strict)
+
+
+def _show_report(output: Output, report: "BuildReport", strict: bool) -> None:
+    summary, lines = report.summary, describe(report.summary)
+    if report.failed_pages:
+        examples = [
+            "{source}, page {}: {reason}. {detail}".format(p["number"] + 1, **p) for p in report.failed_pages
+        ]
+        lines += ["Failed pages (the ledger has all; --retry-failed tries them again):", *listed(examples)]
+    if report.replaced_files or report.renamed_files:
+        lines.append(f"{report.replaced_files:,} files changed, {report.renamed_files:,} were renamed.")
+    if report.missing_files:
+        lines.append(
+            f"{len(report.missing_files):,} files are gone from the input. Their pages are kept; "
+            "`maple-data remove` drops them:"
+        )
+        lines += listed(report.missing_files)
+    work = f"{report.new_pages:,} new pages in {duration(report.seconds)}"
+    lines.append(
+        f"{work}, {report.new_pages / report.seconds:,.1f} pages/s." if report.new_pages else f"{work}."
+    )
+    code = 3 if strict and (summary["failed"] or summary["failed_files"]) else 0
+    if not summary["written"]:
+        lines.append("The dataset holds no page.")
+        code = 1
+    output.result(report.as_dict(), "\n".join(lines), code)
+
+
+def _show_estimate(output: Output, found: "Estimate") -> None:
+    output.result(
+        dataclasses.asdict(found) | {"dry_run": True},
+        f"{found.new_files:,} of {found.files:,} files are to be built: about {found.pages:,} pages, "
+        f"{found.tokens:,} tokens and {byte_size(found.bytes)}, in {duration(found.seconds)} on "
+        f"{found.workers} workers.\nEstimated from {found.sampled_files} files and {found.sampled_pages} pages. "
+        "Nothing was written.",
+    )

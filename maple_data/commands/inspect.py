@@ -1,0 +1,111 @@
+"""`info`, `verify`, `convert` and `remove`: commands on a finished dataset, which need no Ray."""
+
+import dataclasses
+import enum
+from typing import Annotated, Any
+
+import typer
+
+from maple_core.terminal import JsonFlag, byte_size, command
+
+app = typer.Typer()
+
+DatasetArgument = Annotated[
+    str, typer.Argument(metavar="DATASET", help="A folder, an fsspec URL or hf://datasets/user/name.")
+]
+_LISTED = 20
+
+
+class FormatChoice(enum.StrEnum):
+    zarr = "zarr"
+    hf = "hf"
+
+
+def listed(lines: list[str], rest: str = "--json lists all") -> list[str]:
+    more = [f"and {len(lines) - _LISTED:,} more ({rest})"] if len(lines) > _LISTED else []
+    return [f"  {line}" for line in lines[:_LISTED] + more]
+
+
+def describe(summary: dict[str, Any]) -> list[str]:
+    """A dataset's summary as lines for a person."""
+    vae = summary["vae"]
+    lines = [
+        f"Dataset  {summary['location']} ({summary['format']}, {byte_size(summary['bytes'])})",
+        f"VAE      {vae['hub'] or vae['kind']}, {vae['channels']} values for each {vae['cell']} px cell",
+        f"Files    {summary['files']:,}, of which {len(summary['failed_files']):,} could not be read",
+        "Pages    {pages:,}: {written:,} written, {filtered:,} filtered, {failed:,} failed".format(**summary),
+        f"Tokens   {summary['tokens']:,}",
+    ]
+    if summary["reasons"]:
+        lines.append("Dropped  " + ", ".join(f"{n:,} {reason}" for reason, n in summary["reasons"].items()))
+    if summary["textless"]:
+        unchecked = ", so they are unchecked for contamination" if summary["unchecked"] else ""
+        lines.append(f"{summary['textless']:,} written pages have no text layer{unchecked}.")
+    if summary["pending"]:
+        lines.append(
+            f"{summary['pending']:,} more pages are not built yet; a build with no --limit adds them."
+        )
+    if failed := summary["failed_files"]:
+        lines += [
+            "Failed files:",
+            *listed(["{source}: {reason}. {detail}".format(**file) for file in failed]),
+        ]
+    return lines
+
+
+@app.command()
+def info(dataset: DatasetArgument, json: JsonFlag = False) -> None:
+    """Say what a dataset holds, and what was left out and why."""
+    with command(json, extra="data") as output:
+        from maple_data.dataset import Dataset
+
+        summary = Dataset(dataset).summary()
+        output.result(summary, "\n".join(describe(summary)), 0 if summary["written"] else 1)
+
+
+@app.command()
+def verify(dataset: DatasetArgument, json: JsonFlag = False) -> None:
+    """Check every byte of a dataset, and say how to repair any damage."""
+    with command(json, extra="data") as output:
+        from maple_data.dataset import verify
+
+        found = verify(dataset)
+        sound = [f"Sound: {found.pages:,} pages in {found.shards:,} shards match their checksums."]
+        lines = sound if found.ok else ["Damaged:", *listed(found.problems), found.repair]
+        output.result({"ok": found.ok, **dataclasses.asdict(found)}, "\n".join(lines), 0 if found.ok else 1)
+
+
+@app.command()
+def convert(
+    dataset: DatasetArgument,
+    out: Annotated[str, typer.Argument(metavar="OUT", help="A new folder or fsspec URL.")],
+    format: Annotated[FormatChoice | None, typer.Option(help="Default: the other one.")] = None,
+    json: JsonFlag = False,
+) -> None:
+    """Copy a dataset into the zarr or the Hugging Face format, losslessly."""
+    with command(json, extra="data") as output:
+        from maple_data.dataset import Dataset, convert
+
+        target = format or ("hf" if Dataset(dataset).manifest.format == "zarr" else "zarr")
+        convert(dataset, out, "hf" if target == "hf" else "zarr")
+        summary = Dataset(out).summary()
+        output.result(summary, "\n".join(describe(summary)))
+
+
+@app.command()
+def remove(
+    dataset: DatasetArgument,
+    sources: Annotated[
+        list[str], typer.Argument(metavar="SOURCE...", help="Paths within the input, or doc_ids.")
+    ],
+    json: JsonFlag = False,
+) -> None:
+    """Drop documents for good: later builds do not bring them back, under any name."""
+    with command(json, extra="data") as output:
+        from maple_data.dataset import Dataset, remove
+
+        removed = remove(dataset, sources)
+        summary = Dataset(dataset).summary()
+        output.result(
+            summary | {"removed": removed}, "\n".join(["Removed:", *listed(removed), *describe(summary)])
+        )
