@@ -1,0 +1,237 @@
+"""Find the answer that a text commits to. The gold answer plays no part, so hedging never pays."""
+
+import re
+
+_BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*")
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+_BETWEEN_BOXES = re.compile(
+    r"(?:[\s$,;]|\\[][(), ;]|\\q?quad|\\text\{|\}|\band\b|\bor\b|\\?[a-zA-Z]+(?:_\d)? ?=)*+"
+)
+_NEXT_QUESTION = re.compile(r"\n\s*+(?:#+ |\*\*|\[)?(?:Question|Problem|Q|Human|User)(?: \d+)?[:\]]")
+_END_OF_TEXT = re.compile(r"<\|(?:endoftext|im_end|eot_id|end_of_text|end)\|>|</s>|<eos>")
+_ASIDES = re.compile(r"<<[^<>\n]*>>|\[asy\](?s:.){0,4000}?\[/asy\]")  # calculator notes, drawings
+
+# "####" also starts a Markdown heading, and "A:" or "Answer:" may only label the reasoning, so
+# what follows a marker is checked before it is believed.
+_MARKER = re.compile(
+    r"(?P<hashes>(?<!#)####(?!#))"
+    r"|(?P<says>\banswers?\b(?: to [^.\n]{1,60}?)?[ *]{1,3}"
+    r"(?:is|are|was|would be|will be|should be|must be)\b|答案[是为])"
+    r"|(?P<label>\banswer\**+ ?[:=]|^[#* ]*+(?:final )?answer\**+ *$|<answer>|(?-i:^A:)|答案?[:：])",
+    re.IGNORECASE | re.MULTILINE,
+)
+_MATH = (
+    r"\$\$(?P<display>[^$]+)\$\$"
+    r"|\\\[(?P<bracket>(?s:.){1,2000}?)(?<!\\)\\\]"
+    r"|\\\((?P<paren>.{1,2000}?)\\\)"
+    r"|\\begin\{(?P<env>align|equation|gather)\*?\}(?P<block>(?s:.){1,4000}?)\\end\{(?P=env)\*?\}"
+    # Two prices are not a formula: "$5 and $6", "$5+$6".
+    r"|(?<!\\)\$(?!\d[\d,.]*+ [a-z]{2,}[ ,.])(?P<inline>(?:\\.|[^$\n\\]){1,2000}+)\$(?!\d)"
+)
+_NUMBER = (
+    r"(?:(?<![\w)%])-)?(?:\\?\$)?(?<![A-Za-z_^\d])"
+    r"(?:\d{1,3}(?:(?:[, ]|\{,\}|,\\!|\\,)\d{3})++(?!\d)(?:\.\d+)?|\d++(?:\.\d+)?|(?<![.\w])\.\d+)"
+)
+_TERM = rf"(?:{_NUMBER})?(?:π|√\(?\d+\)?|\\?sqrt[({{]\d+[)}}]|\\pi\b)|{_NUMBER}"
+_VALUE = re.compile(
+    rf"{_MATH}|(?P<plain>-?\\[dt]?frac\{{[^{{}}]+\}}\{{[^{{}}]+\}}"
+    rf"|\(-?[\d./]+(?:, ?-?[\d./]+)+\)"
+    rf"|(?:{_TERM})(?:(?: \d+)?/\d+(?![.,]?\d)|\^\d+|:\d+(?: ?[ap]\.?m\b)?)?"
+    r"(?: ?\\?%| percent\b| [mb]illion\b)?)"
+)
+_JOINS = re.compile(r"\s*+(?:,? ?(?:and|or)|,)\s*+")
+_NOT_PROSE = re.compile(r"\\(?:text\w*|mbox|math\w+|operatorname|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+")
+_WORD = re.compile(r"[A-Za-z]{3,}|\b(?i:is|of|to|in|so|it|we|be|he)\b|[\u4e00-\u9fff]{1,2}")
+_MATH_WORDS = {"and", "sqrt", "sin", "cos", "tan", "cot", "sec", "csc", "log", "inf", "infinity"}
+_PREPOSITION = re.compile(r"\b(?:in|for|after|over|per|every|values? of|choices for) $")
+_SENTENCE_END = re.compile(r"(?<![ap]\.m)[.!?](?=\s|$|\*)|[。\n]|</answer>")
+
+
+def final_answer(text: str) -> list[str]:
+    """The parts of the final answer in `text`: usually one, several for "1 and -2", or none.
+
+    The last box wins, unless a later line states a bare answer. Without a box the last stated
+    answer wins, and without one of those the last value in the text.
+    """
+    text = _first_reply(text)
+    boxed, end = _last_boxes(text)
+    for marker in reversed(list(_MARKER.finditer(text, end))):
+        stated = _stated(marker, text[marker.end() :], bare_only=bool(boxed))
+        if stated:
+            return stated
+    return boxed or _unmarked(text)
+
+
+def gold_answer(gold: str) -> list[str]:
+    """The parts of a gold, which is either the answer itself or a whole solution."""
+    if _BOX.search(gold) or _MARKER.search(gold) or len(_words(gold)) > 3:
+        return final_answer(gold)
+    if _words(gold) and _VALUE.search(gold) and not _VALUE.match(gold.strip()):
+        return final_answer(gold)
+    return [gold.strip()] if gold.strip() else []
+
+
+def _first_reply(text: str) -> str:
+    """Drop hidden reasoning, and whatever a base model invents after it has answered."""
+    text = text.replace("\r\n", "\n")
+    if text.lstrip().startswith("<think>") and not re.search(r"</think>|<answer>|\\boxed", text):
+        return ""  # cut off while still thinking
+    reply = text.rpartition("</think>")[2]
+    text = _END_OF_TEXT.split(reply if reply.strip() else text, maxsplit=1)[0]
+    answers = [found.end() for found in (_BOX.search(text), _MARKER.search(text)) if found]
+    question = _NEXT_QUESTION.search(text, min(answers, default=0))
+    if question and _VALUE.search(text, 0, question.start()):
+        text = text[: question.start()]
+    return _ASIDES.sub("", text).strip()
+
+
+def _last_boxes(text: str) -> tuple[list[str], int]:
+    """The contents of the last run of adjacent boxes, and where it ends."""
+    run: list[str] = []
+    end = 0
+    for box in _BOX.finditer(text):
+        if box.start() < end:
+            continue
+        content, stop = _argument(text, box.end())
+        if not content.strip():
+            continue
+        gap = text[end : box.start()]
+        joined = _BETWEEN_BOXES.fullmatch(gap) and re.search(r"(?<!\\)[,;]|and|or", gap)
+        run = [*run, content.strip()] if joined else [content.strip()]
+        end = stop
+    return list(dict.fromkeys(run)), end
+
+
+def _argument(text: str, start: int) -> tuple[str, int]:
+    """The argument of a TeX command; empty when the text was cut off inside it."""
+    if not text.startswith("{", start):
+        bare = re.match(r"[^$\s]*", text[start : start + 100])
+        return (bare[0].rstrip(".,") if bare else ""), start
+    depth = 0
+    for brace in _BRACE.finditer(text, start, start + 2000):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return text[start + 1 : brace.start()], brace.end()
+    return "", start
+
+
+def _stated(marker: re.Match[str], rest: str, bare_only: bool) -> list[str]:
+    """The answer that follows a marker, if one does."""
+    if marker["hashes"] and re.match(r" *\**(?:\d+[.):] +\S|[A-Za-z]+ +\w|[A-Za-z]+:)", rest):
+        return []
+    rest = rest.lstrip(" \t\n:：*")
+    sentence = _first_sentence(rest)
+    after = rest[len(sentence) :].strip(" .\n*")
+    is_label = not marker["says"] and not marker.string[: marker.start()].strip()
+    if is_label and _VALUE.search(after) and not re.fullmatch(_NUMBER, sentence):
+        return []
+    if not _words(sentence):
+        is_letter = re.fullmatch(r"\W*(?:\\text\w*)?\W*[A-J]\W*", sentence)
+        if not re.search(r"\w", sentence) or (bare_only and is_letter):
+            return []
+        return _bare(sentence)
+    if bare_only:
+        return []
+    values = list(_VALUE.finditer(sentence))
+    if not values:
+        is_remark = re.search(r"correct|right|wrong|valid|reasonable|consistent|unique", sentence)
+        is_name = len(sentence.split()) <= 2 and not is_remark and not _VALUE.search(after)
+        return [sentence] if is_name else []
+    if marker["label"] and values[0].start() > 0:
+        return [] if "\n" in after and _VALUE.search(after) else _unmarked(sentence)
+    # "The answer is 3 + 4 = 7 apples for 2 days": the first value, after any working.
+    equals = _blank_math(sentence).rfind("=")
+    values = [value for value in values if value.start() > equals] or values
+    return _joined(sentence, values)
+
+
+def _bare(sentence: str) -> list[str]:
+    """A sentence with no prose is all answer."""
+    sentence = sentence.strip(" *")
+    values = list(_VALUE.finditer(sentence))
+    if len(values) > 1 and not _JOINS.sub("", _VALUE.sub("", sentence)).strip():
+        return [_content(value) for value in values]
+    if len(values) == 1 and values[0][0] == sentence:
+        return [_content(values[0])]
+    formulas = [value for value in values if not value["plain"]]
+    return [_content(formulas[-1])] if len(formulas) > 1 and "=" in formulas[-1][0] else [sentence]
+
+
+def _unmarked(text: str) -> list[str]:
+    """The value that the last line stresses in bold, else the last value of all."""
+    if not _words(text) and "\n" not in text:
+        return _bare(text.rstrip(".")) if text else []
+    last_line = text.rpartition("\n")[2]
+    bold = [
+        span
+        for span in re.findall(r"(?<![\w)])\*\*([^*\n]+)\*\*", last_line)
+        if _VALUE.search(span) and not span.endswith(":")
+    ]
+    if bold:
+        text = bold[-1]
+    # A closing aside, "(3 boxes of 6)", explains the answer that stands before it.
+    aside = re.search(r" \((?=[^()\n]*[a-z]{3})[^()\n$\\]*\)\.?$", text)
+    if aside and _VALUE.search(text[: aside.start()].rpartition("\n")[2]):
+        text = text[: aside.start()]
+    values = list(_VALUE.finditer(text))
+    if not values:
+        return [word.strip(".!*") for word in text.split()[-1:]]
+    values = _without_circumstances(text, values)
+    if values[-1]["plain"]:
+        return [_content(values[-1])]
+    formulas = [value for value in values if not value["plain"]]
+    return _joined(text, formulas[::-1])[::-1]
+
+
+def _without_circumstances(text: str, values: list[re.Match[str]]) -> list[re.Match[str]]:
+    """Drop what trails a result in its sentence: "= 26 inches in 13 years", "8 values of $t$"."""
+    kept = list(values)
+    while len(kept) > 1:
+        between = text[kept[-2].end() : kept[-1].start()]
+        if not _PREPOSITION.search(between) or re.search(r"[.!?,;\n]|\b(?:so|and|then)\b", between):
+            break
+        dropped = kept.pop()
+        is_result = text[: kept[-1].start()].rstrip().endswith("=")
+        if is_result or re.fullmatch(r"\\?[A-Za-z]+[.,]?", _content(dropped)):
+            return kept
+    return values
+
+
+def _joined(text: str, values: list[re.Match[str]]) -> list[str]:
+    """The first of `values`, with those that a comma, "and" or "or" ties to it."""
+    run = values[:1]
+    for value in values[1:]:
+        left, right = sorted((run[-1], value), key=re.Match.start)
+        if not _JOINS.fullmatch(text, left.end(), right.start()):
+            break
+        if _subject(_content(left)) != _subject(_content(right)):
+            break  # "Since $a = 2$, $b = 3$" is a deduction, not a list.
+        run.append(value)
+    return [_content(value) for value in run]
+
+
+def _subject(formula: str) -> str:
+    return formula.rpartition("=")[0].strip()
+
+
+def _content(value: re.Match[str]) -> str:
+    content = next(filter(None, value.group("display", "bracket", "paren", "inline", "block", "plain")))
+    if value["block"] or "{aligned}" in content:  # a derivation ends in its result
+        rows = re.sub(r"\\(?:begin|end)\{aligned\}|&", "", content).split("\\\\")
+        content = next((row for row in rows[::-1] if row.strip()), "")
+    return content.strip() + ("%" if value.string.startswith("%", value.end()) else "")
+
+
+def _first_sentence(text: str) -> str:
+    end = _SENTENCE_END.search(_blank_math(text[:5000]))
+    return text[: end.start() if end else None].strip()
+
+
+def _blank_math(text: str) -> str:
+    return re.sub(_MATH, lambda formula: "_" * len(formula[0]), text)
+
+
+def _words(text: str) -> list[str]:
+    """The words of prose in `text`, formulas and TeX commands aside."""
+    words = _WORD.findall(_NOT_PROSE.sub(" ", _blank_math(text)))
+    return [word for word in words if word not in _MATH_WORDS]

@@ -1,0 +1,138 @@
+"""Mark responses against gold answers, from any thread, in bounded time."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass
+from decimal import Decimal
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Self
+
+from maple_core.errors import MapleError, UsageError
+from maple_core.terminal import progress
+from maple_core.textfiles import Row, read_rows
+
+Gold = str | int | float | list[Any]
+"""A bare answer, a whole solution, a number, or a list of parts that are all required."""
+
+TIMEOUT = 5.0
+
+
+@dataclass(frozen=True)
+class Mark:
+    correct: bool
+    answer: str | None
+    """What was read from the response, if anything."""
+    problem: str | None = None
+    """Why no comparison was completed. The response then counts as wrong."""
+
+
+class Grader:
+    """Marks one response at a time in a child process, which gets `timeout` CPU seconds for each."""
+
+    def __init__(self, timeout: float = TIMEOUT) -> None:
+        if not 0 < timeout <= 3600:
+            raise UsageError(f"The timeout must be above 0 and at most 3600 seconds, not {timeout}.")
+        if find_spec("math_verify") is None:
+            raise ModuleNotFoundError(name="math_verify")
+        self._timeout = timeout
+        self._lock = threading.Lock()
+        self._child: subprocess.Popen[str] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def mark(self, response: str, gold: Gold) -> Mark:
+        request = json.dumps([response, gold_parts(gold)])
+        with self._lock:
+            try:
+                child = self._child or self._start()
+                assert child.stdin and child.stdout
+                print(request, file=child.stdin, flush=True)
+                reply = child.stdout.readline()
+            except BaseException:  # else the next response would get this one's reply
+                self.close()
+                raise
+            if reply:
+                return Mark(*json.loads(reply))
+            code = child.wait()
+            self.close()
+        if code == -signal.SIGPROF:
+            return Mark(False, None, f"took more than {self._timeout:g} s")
+        return Mark(False, None, f"ended the grader with exit code {code}")
+
+    def close(self) -> None:
+        child, self._child = self._child, None
+        if child:
+            child.kill()
+            with contextlib.suppress(BrokenPipeError), child:
+                pass
+
+    def _start(self) -> subprocess.Popen[str]:
+        self._child = child = subprocess.Popen(
+            [sys.executable, "-P", "-m", "maple_train.evaluation.grader_process", str(self._timeout)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            # sympy's search order follows string hashes; fixing them makes marks repeatable.
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "0"},
+            start_new_session=True,  # Ctrl-C is the parent's to handle
+        )
+        assert child.stdout
+        if not child.stdout.readline():
+            raise MapleError("The grader did not start; its error is above. Reinstall the 'eval' extra.")
+        return child
+
+
+def gold_parts(gold: Any) -> list[str]:
+    """A gold as strings. Raises ValueError for what cannot be one."""
+    if isinstance(gold, list | tuple) and gold:
+        return [part for each in gold for part in gold_parts(each)]
+    if isinstance(gold, int | float) and not isinstance(gold, bool) and gold == gold:
+        return [format(Decimal(repr(gold)), "f")]
+    if isinstance(gold, str) and gold.strip():
+        return [gold]
+    raise ValueError(f"a gold must be a text, a number or a list of them, not {gold!r}")
+
+
+def grade(pairs: Iterable[tuple[str, Gold]], timeout: float = TIMEOUT) -> list[Mark]:
+    """One mark for each (response, gold), in order."""
+    with Grader(timeout) as grader:
+        return [grader.mark(response, gold) for response, gold in pairs]
+
+
+def grade_file(path: str | Path, timeout: float = TIMEOUT) -> list[Mark]:
+    """One mark for each row `{response, gold}`. Every row is checked before any is graded."""
+    pairs = [_pair(row) for row in read_rows(path)]
+    if not pairs:
+        raise MapleError(f'{path} has no rows. Each line should be like {{"response": "...", "gold": "42"}}.')
+    marks = []
+    with Grader(timeout) as grader, progress("Grading", len(pairs), "rows") as meter:
+        for response, gold in pairs:
+            marks.append(grader.mark(response, gold))
+            meter.advance()
+    return marks
+
+
+def _pair(row: Row) -> tuple[str, Gold]:
+    values = {key.strip().lower(): value for key, value in row.values.items()}
+    for key in ("response", "gold"):
+        if key not in values:
+            raise MapleError(f"{row.where} has no '{key}'; it has {', '.join(row.values) or 'no keys'}.")
+    response = values["response"]
+    if isinstance(response, list | dict | bool):
+        raise MapleError(f"{row.where}: 'response' must be one text. Give each response its own row.")
+    try:
+        # A failed generation is often saved as null. It is a wrong answer, not a bad file.
+        return "" if response is None else str(response), gold_parts(values["gold"])
+    except ValueError as error:
+        raise MapleError(f"{row.where}: {error}.") from None

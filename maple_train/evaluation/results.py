@@ -1,0 +1,104 @@
+"""An evaluation's folder: one JSON file of scores for each model, and items/ with every output."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from maple_core.errors import MapleError
+
+FORMAT = 1
+METRICS = {"accuracy": "accuracy", "bpb": "bits per byte"}
+
+
+@dataclass(frozen=True)
+class Score:
+    task: str
+    metric: str
+    value: float
+    low: float | None
+    high: float | None
+    settings: dict[str, Any]
+    """What shapes the prompts and the decoding. Scores under other settings are not like for like."""
+    notes: list[str]
+    outputs: str
+    """The file of per-item outputs, relative to the evaluation's folder."""
+    items: dict[str, tuple[float, float]]
+    """Item id -> (value, weight): (1 if right, 1) or (bits, bytes)."""
+
+    def summary(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {"items": len(self.items)}
+
+
+@dataclass(frozen=True)
+class Result:
+    """One model's scores."""
+
+    model: str
+    step: int | None
+    """The last step of its run that changed the LLM, 0 for the starting model, None outside a run."""
+    weights: str
+    scores: list[Score]
+
+    def score(self, task: str, metric: str) -> Score | None:
+        return next((s for s in self.scores if (s.task, s.metric) == (task, metric)), None)
+
+
+def format_score(metric: str, value: float, low: float | None, high: float | None, sign: str = "") -> str:
+    """`12.5 [8.0, 19.1]` in per cent, or bits per byte to three decimals. `sign` is "+" for differences."""
+    scale, digits = (100, 1) if metric == "accuracy" else (1, 3)
+    if low is None or high is None:
+        return f"{value * scale:{sign}.{digits}f} [one item]"
+    return "{} [{}, {}]".format(*(f"{number * scale:{sign}.{digits}f}" for number in (value, low, high)))
+
+
+def save_result(folder: Path, result: Result) -> None:
+    """Save these scores, keeping the same weights' scores on other tasks."""
+    file = folder / ("scores.json" if result.step is None else f"scores-step-{result.step}.json")
+    scores = result.scores
+    if file.exists() and (earlier := _read_result(file)).weights == result.weights:
+        scores = [old for old in earlier.scores if not result.score(old.task, old.metric)] + scores
+    content = {"format": FORMAT, **dataclasses.asdict(dataclasses.replace(result, scores=scores))}
+    partial = file.with_suffix(f".{os.getpid()}.partial")
+    partial.write_text(json.dumps(content))
+    partial.replace(file)
+
+
+def read_results(folder: Path) -> list[Result]:
+    """Every result in the folder, by step."""
+    return sorted(map(_read_result, folder.glob("scores*.json")), key=lambda result: result.step or 0)
+
+
+def _read_result(file: Path) -> Result:
+    try:
+        content = json.loads(file.read_text())
+        if content.pop("format") > FORMAT:
+            raise MapleError(f"{file} was written by a newer release. Upgrade maple-pretrain to read it.")
+        return Result(**content | {"scores": [Score(**score) for score in content["scores"]]})
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise MapleError(
+            f"{file} is damaged. Delete it and evaluate again; saved outputs are reused."
+        ) from None
+
+
+def read_outputs(file: Path) -> dict[str, dict[str, Any]]:
+    """Saved outputs by item id. A line torn by a kill is left out, so its item is run again."""
+    outputs = {}
+    for line in file.read_bytes().splitlines() if file.exists() else []:
+        try:
+            record = json.loads(line)
+        except ValueError:
+            continue
+        outputs[record["id"]] = record
+    return outputs
+
+
+def append_outputs(file: Path, records: Iterable[dict[str, Any]]) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.open("a+b") as stream:
+        stream.seek(0)
+        stream.truncate(stream.read().rfind(b"\n") + 1)
+        stream.write("".join(json.dumps(record) + "\n" for record in records).encode())
