@@ -1,0 +1,152 @@
+"""The models of a report, and which pairs of them are worth comparing."""
+
+import dataclasses
+import itertools
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from maple_core.errors import UsageError
+from maple_train.config import TEXT_LAYER
+from maple_train.evaluation.models import default_folder
+from maple_train.evaluation.results import Result, read_results
+from maple_train.training.folder import Run, is_run, open_run
+
+
+@dataclass(frozen=True, eq=False)
+class Arm:
+    """A row of the tables: a run, the model that runs started from, or an outside model."""
+
+    label: str
+    results: list[Result]
+    run: Run | None = None
+    metrics: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    start: "Arm | None" = None
+    """The row that this run's training started from."""
+
+    @property
+    def result(self) -> Result | None:
+        """The latest scores. Step 0 is not a run's result, unless the run leaves the LLM as it was."""
+        trained = self.run is not None and any(stage.trains_llm for stage in self.run.config.stages)
+        return next((result for result in self.results[::-1] if result.step or not trained), None)
+
+    @property
+    def saw_pages(self) -> bool:
+        return bool(self.run and self.run.config.uses("image")) or bool(self.start and self.start.saw_pages)
+
+    @property
+    def text(self) -> tuple[str, ...]:
+        """The sources of the text and the SFT rows that the run trained on."""
+        if not self.run:
+            return ()
+        data, uses = self.run.config.data, self.run.config.uses
+        layer = "text layer of " + ", ".join(Path(source.path).name for source in data.pages)
+        sources = (data.text_sources if uses("text") else ()) + (data.sft if uses("sft") else ())
+        return tuple(layer if source.path == TEXT_LAYER else source.path for source in sources)
+
+    def llm_steps(self, step: int) -> int:
+        """How many steps up to `step` trained the LLM. Counting these lines MAPLE up with TP."""
+        return sum(line["step"] <= step and line["stage"] != "warmup" for line in self.lines("train"))
+
+    def lines(self, event: str) -> list[dict[str, Any]]:
+        return [line for line in self.metrics if line["event"] == event]
+
+    def command(self, name: str, options: str = "") -> str:
+        """The `maple-train` command `name` on this run, ready to paste."""
+        assert self.run
+        target = self.run.folder / "config.yaml" if name == "run" else self.run.folder
+        return f"maple-train {name} {shlex.quote(str(target))} {options}".strip()
+
+
+def load_arms(names: Sequence[str | Path]) -> list[Arm]:
+    """Base models, then the runs and outside models in the order given."""
+    paths = list(dict.fromkeys(map(_locate, names)))
+    runs = {path: open_run(path) for path in paths if is_run(path)}
+    labels = _labels(paths)
+    results = {path: read_results(path / "eval" if path in runs else path) for path in paths}
+    parents = {path: _parent(run, list(runs)) for path, run in runs.items()}
+    bases = _bases({path: results[path] for path in runs if not parents[path]}, runs)
+    arms: dict[Path, Arm] = {}
+
+    def arm(path: Path) -> Arm:
+        if path not in arms and path in runs:
+            parent = parents[path]
+            start = arm(parent) if parent else bases.get(path)
+            arms[path] = Arm(labels[path], results[path], runs[path], runs[path].metrics(), start)
+        elif path not in arms:
+            name = results[path][-1].model
+            taken = name in [*labels.values(), *(other.label for other in arms.values())]
+            arms[path] = Arm(labels[path] if taken or Path(name).is_absolute() else name, results[path])
+        return arms[path]
+
+    return [*dict.fromkeys(bases.values()), *map(arm, paths)]
+
+
+def pairs(arms: list[Arm]) -> list[tuple[Arm, Arm]]:
+    """(a, b) for each a - b to show: pages against no pages first, then each run against its start."""
+    runs = [arm for arm in arms if arm.run]
+    starts = [arm.start for arm in runs]
+    outside = [arm for arm in arms if not arm.run and arm not in starts]
+    like = [
+        (b, a) if b.saw_pages > a.saw_pages else (a, b)
+        for a, b in itertools.combinations(runs, 2)
+        if a.text == b.text and a.start is not b and b.start is not a
+    ]
+    for arm in runs:
+        if arm.saw_pages and not any(a is arm and not b.saw_pages for a, b in like):
+            like += [(arm, other) for other in runs if not other.saw_pages and other is not arm.start]
+    found = like + [(arm, arm.start) for arm in runs if arm.start]
+    found += itertools.product([arm for arm in runs if arm.saw_pages] or runs, outside)
+    return list(dict.fromkeys(found if runs else itertools.combinations(outside[::-1], 2)))
+
+
+def _locate(name: str | Path) -> Path:
+    path = Path(name).expanduser()
+    if is_run(path):
+        return path.resolve()
+    for folder in (path, default_folder(str(name))):
+        if read_results(folder):
+            return folder.resolve()
+    raise UsageError(
+        f"{name} is not a training run, and has no scores. If it is a model, score it first with: "
+        f"maple-train eval {shlex.quote(str(name))}"
+    )
+
+
+def _labels(paths: list[Path]) -> dict[Path, str]:
+    """Folder names, with as many parent folders as tell them apart."""
+    labels = {}
+    for path in paths:
+        others = [other for other in paths if other != path]
+        depth = next(n for n in itertools.count(1) if all(o.parts[-n:] != path.parts[-n:] for o in others))
+        labels[path] = "/".join(path.parts[-depth:])
+    return labels
+
+
+def _parent(run: Run, folders: list[Path]) -> Path | None:
+    """The run among `folders` whose final weights `run` started from."""
+    start = run.config.model.start_from
+    path = Path(start).resolve() if start else None
+    return path if path in folders and path != run.folder.resolve() else None
+
+
+def _bases(results: dict[Path, list[Result]], runs: dict[Path, Run]) -> dict[Path, Arm]:
+    """Each run's starting model. Runs that began with equal weights share a row, and pool its scores."""
+    firsts = {path: found[0] for path, found in results.items() if found and found[0].step == 0}
+    origins = {path: runs[path].config.model.start_from or runs[path].config.model.llm for path in results}
+    distinct = list(dict.fromkeys(result.weights for result in firsts.values()))
+    bases: dict[Path, Arm] = {}
+    for weights in distinct:
+        sharing = [path for path, result in firsts.items() if result.weights == weights]
+        scores = sorted(
+            (score for path in sharing for score in firsts[path].scores), key=lambda s: len(s.items)
+        )
+        fullest = list({(score.task, score.metric): score for score in scores}.values())
+        origin = str(origins[sharing[0]])
+        label = "base" if len(distinct) == 1 else f"base of {sharing[0].name}"
+        base = Arm(label, [Result(origin, None, weights, fullest)])
+        unscored = [path for path in results if path not in firsts and origins[path] == origin]
+        bases |= dict.fromkeys(sharing + unscored, base)
+    return bases

@@ -1,0 +1,118 @@
+"""Put every analysis on one self-contained page, with each figure and its numbers beside it."""
+
+import base64
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from maple_core.errors import UsageError
+from maple_train.analysis import comparison, dynamics
+from maple_train.analysis.arms import load_arms
+from maple_train.analysis.differences import compare, findings
+from maple_train.analysis.geometry import geometry_part
+from maple_train.analysis.parts import Missing, Part, Picture, style
+from maple_train.analysis.reconstructions import reconstructions_part
+from maple_train.evaluation.models import choose_device
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Report:
+    page: Path
+    figures: list[Path]
+    """PNG files. Each has its numbers beside it, in a JSON file of the same name."""
+    findings: list[str]
+    missing: list[str]
+    numbers: dict[str, Any]
+
+    def summary(self) -> dict[str, Any]:
+        files = {"out": str(self.page), "figures": [str(file) for file in self.figures]}
+        return {"format": FORMAT, **files, "findings": self.findings, "missing": self.missing, **self.numbers}
+
+
+def write_report(runs: Sequence[str | Path], out: str | Path, pages: int = 2, device: str = "auto") -> Report:
+    """Write the page `out`, and the PNGs and JSON in a folder beside it: report_files/ for report.html.
+
+    `runs` are training runs and other scored models. `pages` held-out pages are reconstructed.
+    """
+    out = Path(out)
+    if out.is_dir() or out.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(
+            f"--out must name an HTML file, such as {out / 'report.html' if out.is_dir() else 'report.html'}."
+        )
+    if pages < 0:
+        raise UsageError(f"--pages must be at least 0, not {pages}.")
+    arms = load_arms(runs)
+    device = choose_device(device)[0] if pages else device
+    folder = out.with_name(f"{out.stem}_files")
+    folder.mkdir(parents=True, exist_ok=True)
+    differences = compare(arms)
+    with style():
+        parts = [
+            comparison.scores_part(arms),
+            comparison.differences_part(differences),
+            comparison.costs_part(arms),
+            dynamics.curves_part(arms),
+            dynamics.correlation_part(arms),
+            reconstructions_part(arms, pages, device),
+            geometry_part(arms, pages, device),
+        ]
+    blocks = [block for part in parts for block in part.blocks]
+    pictures = [block for block in blocks if isinstance(block, Picture)]
+    lacking = dict.fromkeys(block for block in blocks if isinstance(block, Missing))
+    scores = [
+        {"model": arm.label, "step": arm.result.step, **score.summary()}
+        for arm in arms
+        if arm.result
+        for score in arm.result.scores
+    ]
+    report = Report(
+        out,
+        [folder / f"{picture.name}.png" for picture in pictures],
+        findings(differences),
+        [f"{each.what} Run: {each.command}" for each in lacking],
+        {
+            "scores": scores,
+            "differences": comparison.difference_numbers(differences),
+            "costs": [cost for arm in arms for cost in comparison.costs(arm)],
+        },
+    )
+    _remove_earlier_figures(folder)
+    for picture, file in zip(pictures, report.figures, strict=True):
+        file.write_bytes(picture.png)
+        numbers = {"format": FORMAT, "caption": picture.caption, "numbers": picture.numbers}
+        file.with_suffix(".json").write_text(json.dumps(numbers))
+    (folder / "report.json").write_text(json.dumps(report.summary(), indent=1))
+    page = _render([arm.label for arm in arms], report.findings, parts, folder.name)
+    out.write_text(page, encoding="utf-8", errors="backslashreplace")
+    return report
+
+
+def _remove_earlier_figures(folder: Path) -> None:
+    """Only those that the last report listed: the folder may hold the user's files too."""
+    try:
+        names = [Path(file).name for file in json.loads((folder / "report.json").read_text())["figures"]]
+    except (OSError, ValueError, KeyError):
+        return
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
+        (folder / name).with_suffix(".json").unlink(missing_ok=True)
+
+
+def _render(models: list[str], sentences: list[str], parts: list[Part], folder: str) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    environment.filters["kind"] = lambda block: type(block).__name__
+    template = environment.get_template("report.html")
+    return template.render(models=models, findings=sentences, parts=parts, folder=folder)
