@@ -6,28 +6,26 @@ the same order, or a run of `RUN` characters from it that is no stock phrase. A 
 the rarest of each stretch of each question, finds the few places where that is worth checking.
 """
 
-import glob
 import hashlib
-import os
+import json
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from maple_core.errors import MapleError, UsageError
-from maple_core.textfiles import TABLE_SUFFIXES, content_suffix, read_lines, read_rows
+from maple_data.pages.question_files import read_questions
 
 RUN = 50
 """Characters, which are about twelve words."""
 _SEED = 8
 _STOCK = 3  # A run that this many questions share says nothing about any one of them.
 _SLACK = 24
-_FIELDS = ("question", "problem", "query", "prompt", "input", "instruction", "text")
+FORMAT_VERSION = 1
 
 _GREEK = (
     "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi omicron pi rho final sigma tau "
@@ -88,6 +86,27 @@ class Questions:
     def __len__(self) -> int:
         """The distinct questions that are checked."""
         return len(self._places)
+
+    def to_bytes(self) -> bytes:
+        """Versioned JSON, in which a dataset keeps its questions for later builds."""
+        places = dict(zip(self._text.splitlines(), self._places, strict=True))
+        return json.dumps(
+            {"format_version": FORMAT_VERSION, "too_short": self.too_short, "places": places}
+        ).encode()
+
+    @staticmethod
+    def from_bytes(data: bytes) -> "Questions":
+        try:
+            stored = json.loads(data)
+            if stored["format_version"] > FORMAT_VERSION:
+                raise MapleError(
+                    "A newer release stored this dataset's benchmark questions. Upgrade to use it."
+                )
+            return _index(stored["places"], stored["too_short"])
+        except (ValueError, KeyError, TypeError):
+            raise MapleError(
+                "The stored benchmark questions are damaged. Give --decontaminate again."
+            ) from None
 
     def match(self, page_text: str) -> str | None:
         """`file name:line` of a question that is on the page, or None. A whole one is preferred."""
@@ -157,9 +176,7 @@ def load_questions(paths: Sequence[str]) -> Questions:
     places: dict[str, str] = {}
     too_short = 0
     try:
-        for place, question in (
-            entry for path in paths for file in _files(str(path)) for entry in _read(file)
-        ):
+        for place, question in read_questions(paths):
             text = normalise(question)
             if _is_specific(question, text):
                 places.setdefault(text, place)
@@ -213,41 +230,3 @@ def _index(places: dict[str, str], too_short: int) -> Questions:
         positions,
         np.packbits(sieve, bitorder="little"),
     )
-
-
-def _files(path: str) -> list[str]:
-    local = os.path.expanduser(path)
-    if "://" in path or os.path.isfile(local):
-        return [path]
-    is_folder = os.path.isdir(local)
-    found = glob.glob(os.path.join(glob.escape(local), "**") if is_folder else local, recursive=True)
-    files = [f for f in found if os.path.isfile(f) and (not is_folder or content_suffix(f) in TABLE_SUFFIXES)]
-    if not files:
-        raise MapleError(
-            f"{path} holds no {', '.join(TABLE_SUFFIXES)} file." if is_folder else f"{path} does not exist."
-        )
-    return sorted(files)
-
-
-def _read(file: str) -> Iterator[tuple[str, str]]:
-    """Each question and its place. The place has no folder in it, since a ledger may be published."""
-    if content_suffix(file) == ".txt":
-        entries = [(number, line) for number, line in enumerate(read_lines(file), 1) if line.strip()]
-    else:
-        entries = [(row.line, text) for row in read_rows(file) for text in _questions(row.values, row.where)]
-    if not entries:
-        raise MapleError(f"{file} holds no question.")
-    name = os.path.basename(file.partition("?")[0] if "://" in file else file)
-    return ((f"{name}:{line}", text) for line, text in entries)
-
-
-def _questions(values: dict[str, Any], where: str) -> list[str]:
-    texts = {name.strip().lower(): value for name, value in values.items() if isinstance(value, str)}
-    fields = [name for name in _FIELDS if name in texts]
-    if not fields:
-        raise MapleError(
-            f"{where} has no question: its fields are {', '.join(values)}. "
-            f"Name it one of {', '.join(_FIELDS)}."
-        )
-    # Several questions of an olympiad may share one statement.
-    return [texts[fields[0]], *filter(None, [texts.get("context")])]

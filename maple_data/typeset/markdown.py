@@ -4,6 +4,7 @@ Most "Markdown" in a corpus is prose that never meant to be parsed, so the diale
 could be either arithmetic or markup is read as arithmetic.
 """
 
+import json
 import re
 
 from maple_data.typeset.latex import LatexReader
@@ -19,7 +20,8 @@ _SYNTAX = (
 _FRONT_MATTER = re.compile(r"\A---\n((?:[\w-]+:.*\n(?:[ \t-].*\n)*?)+)(?:---|\.\.\.)\n")
 _LINE = r"(?:[^\n]|\n(?![ \t]*\n))"  # Any character short of a blank line.
 _SPANS = re.compile(
-    r"(?P<fence>^[ \t]*(?:```+|~~~+))(?s:.*?)^(?P=fence)|`[^`\n]+`|^(?: {4}|\t)[^$\n]*$"
+    r"(?P<fence>^[ \t]*(?:```+|~~~+))(?s:.*?)^(?P=fence)|`[^`\n]+`"
+    r"|(?:\A|(?<=\n\n))(?P<indent>(?: {4}|\t)[ \t]*)(?=.*(?:\$.*(?:\\[a-z]{2}|\^).*\$|\$\$$|\\\[|\\begin\{))"
     r"|\[asy\](?P<asy>(?s:.*?))\[/asy\]"
     rf"|\\\({_LINE}*?\\\)|\\\[{_LINE}*?\\\]|\\begin\{{(?P<name>[\w*]+)\}}(?s:.*?)\\end\{{(?P=name)\}}|\\."
     rf"|\$\$(?P<display>(?s:.{{1,4000}}?))\$\$|\$(?P<inline>(?:\\.|(?![$\\]){_LINE})++)\$(?!\d)"
@@ -32,6 +34,8 @@ _TAG = re.compile(
     re.DOTALL | re.IGNORECASE,
 )
 _LINES_A_PARAGRAPH = 400
+# Literal marks pass through pandoc as noncharacters. A backslash would show if they stood in code.
+_HIDE, _SHOW = str.maketrans("$*_", "\ufdd0\ufdd1\ufdd2"), str.maketrans("\ufdd0\ufdd1\ufdd2", "$*_")
 
 
 def read_markdown(pandoc: Pandoc, source: str, definitions: str) -> list[Element]:
@@ -43,32 +47,39 @@ def read_markdown(pandoc: Pandoc, source: str, definitions: str) -> list[Element
         text, end = _guarded(match)
         pieces += [source[position : match.start()], text]
         position = end
-    return pandoc.read("".join([*pieces, source[position:]]), _SYNTAX)[0]
+    blocks, _ = pandoc.read("".join([*pieces, source[position:]]), _SYNTAX)
+    return json.loads(json.dumps(blocks, ensure_ascii=False).translate(_SHOW))
 
 
 def _guarded(match: re.Match[str]) -> tuple[str, int]:
     """A span rewritten so that pandoc reads it as it was meant, and where to go on from."""
     if match["asy"] is not None:  # A drawing's source, as MATH has them.
         return f"\n\n~~~~~~\n{match[0]}\n~~~~~~\n\n", match.end()
+    if match["indent"]:  # Indented mathematics is not code.
+        return "", match.end()
     if match["literal"]:
-        return "".join(f"\\{character}" for character in match[0]), match.end()
+        return match[0].translate(_HIDE), match.end()
     if match["display"]:
         return "$$" + re.sub(r"\n\s*", " ", _no_comments(match["display"])) + "$$", match.end()
     if match["fence"]:  # Pandoc reads no fence whose first line it does not understand.
         return match["fence"] + match[0][match[0].index("\n") :], match.end()
     if inline := match["inline"]:
-        if _is_price(inline):
-            return "\\$", match.start() + 1  # Its partner may yet open a formula.
+        if _is_price(inline, match.string[match.end() : match.end() + 1]):
+            return "$".translate(_HIDE), match.start() + 1  # Its partner may yet open a formula.
+        if inline == inline.strip():
+            return match[0], match.end()
         # Pandoc wants no space inside the dollars. A final `\ ` is a space too.
         return "$" + re.sub(r"(?<!\\)\\$", "", " ".join(inline.split())).strip() + "$", match.end()
     return match[0], match.end()
 
 
-def _is_price(between: str) -> bool:
+def _is_price(between: str, after: str) -> bool:
     """Whether the text between two dollar signs is prose that follows a price, and not a formula."""
     plain = re.sub(r"\\[a-zA-Z]+(\{[^{}]*\})?", r"\\", between)
     prose = re.search(r"[a-zA-Z]{2} [a-zA-Z]{2}|[.?!]\s+[A-Z]", plain)
     if (prose and re.match(r"[\d.]", plain)) or re.search(r"<<[^<>]*=[^<>]*>>", plain):  # GSM8K's <<1+1=2>>
+        return True
+    if between[-1].isspace() and not between[0].isspace() and after.isalpha():  # $this and $that
         return True
     loose = between != between.strip() and (plain[0].isdigit() or not re.search(r"[\\^_]", plain))
     return not between.strip() or (loose and bool(re.search(r"[a-zA-Z]{3}|^[\d,.]+\s+[a-z]{2}", plain)))

@@ -99,7 +99,7 @@ def _documents(files: Sequence[str], syntax: str | None, fields: Sequence[str]) 
     for file in files:
         suffix = content_suffix(file)
         try:
-            if suffix in (".jsonl", ".ndjson"):
+            if suffix in (".jsonl", ".ndjson") and not next(read_lines(file), "").startswith("["):
                 yield from _from_lines(file, syntax or "markdown", fields)
             elif suffix in TABLE_SUFFIXES:
                 yield from (_from_row(row, syntax or "markdown", fields) for row in read_rows(file))
@@ -141,7 +141,7 @@ def _from_row(row: Row, syntax: str, fields: Sequence[str]) -> Document:
         return [names[name] for name in candidates if name in names][:1]
 
     chosen = fields or first(_BODIES) or (first(_QUESTIONS) and first(_QUESTIONS) + first(_ANSWERS))
-    parts = []
+    parts: list[object] = []
     for name in chosen:
         value = row.values.get(name)
         parts += value if isinstance(value, list) else [value]

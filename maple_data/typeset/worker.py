@@ -58,13 +58,13 @@ def set_document(
 
 
 def _decodable(source: str, losses: Losses) -> str:
-    """JSON can hold half a surrogate pair or a NUL, which no parser should see."""
+    """JSON can hold half a surrogate pair, a NUL or a noncharacter, which no parser should see."""
 
     def drop(match: re.Match[str]) -> str:
         losses.add("glyph", f"U+{ord(match[0]):04X}")
         return ""
 
-    return re.sub("[\0\ud800-\udfff]", drop, re.sub("\r\n?|[\x85\u2028\u2029]", "\n", source))
+    return re.sub("[\0\ud800-\udfff\ufdd0-\ufdef]", drop, re.sub("\r\n?|[\x85\u2028\u2029]", "\n", source))
 
 
 def main(scratch: Path, seconds: float) -> None:

@@ -7,8 +7,8 @@ import sys
 import pymupdf
 import pytest
 
-from maple_core.errors import UsageError
-from maple_data.pages.contamination import RUN, load_questions, normalise
+from maple_core.errors import MapleError, UsageError
+from maple_data.pages.contamination import RUN, Questions, load_questions, normalise
 from maple_data.pages.text import extract_text
 from maple_data.typeset import typeset
 
@@ -96,6 +96,16 @@ def test_the_digest_follows_the_questions_and_not_their_files(questions, tmp_pat
     assert load_questions([str(tmp_path)]).digest != questions.digest
 
 
+def test_stored_questions_come_back_unless_newer_or_damaged(questions):
+    data = questions.to_bytes()
+    again = Questions.from_bytes(data)
+    assert (again.digest, again.too_short, again.match(QUESTIONS[3])) == (questions.digest, 1, "set.jsonl:4")
+    with pytest.raises(MapleError, match="newer release"):
+        Questions.from_bytes(data.replace(b'"format_version": 1', b'"format_version": 2'))
+    with pytest.raises(MapleError, match="damaged"):
+        Questions.from_bytes(data[:-9])
+
+
 def test_it_travels_to_a_worker_that_has_no_heavy_library(questions):
     code = (
         "import pickle, sys; questions, page = pickle.load(sys.stdin.buffer); "
@@ -113,7 +123,7 @@ def test_it_travels_to_a_worker_that_has_no_heavy_library(questions):
         (None, "does not exist"),
         ("", "holds no question"),
         ('{"question": "Why?"}\n{', "line 2 is not valid JSON"),
-        ('{"id": 1, "body": "x"}', "line 1 has no question: its fields are id, body"),
+        ('{"id": 1, "body": "x"}', "line 1 has no question: its fields are .'id', 'body'"),
         ('{"question": "Why?"}', "long enough"),
     ],
 )

@@ -9,6 +9,12 @@ import pytest
 from maple_data.typeset import page
 from maple_data.typeset.losses import kept_characters
 
+MARKUP = r"""
+$ $ $$ { } [ ] \[ \] \( \) ^ _ & \\ % # * ` ``` | > - 1. a b 12 群 \ \frac \sqrt \left( \right. \text \foo
+\foo{x} \begin{align} \end{align} \begin{itemize} \item \end{itemize} \begin{lemma} \ref \def \over \rm
+\newcommand \newtheorem \section \footnote \begin{tabular}{l} \end{tabular} \not \hat \big \underbrace
+"""
+
 
 def test_markdown_structure_reaches_both_sides(set_text):
     result = set_text(
@@ -43,6 +49,21 @@ def test_a_price_does_not_swallow_the_formula_after_it(set_text):
     result = set_text("It costs $6. Hence\n$$x^2$$ and $ y_1 $ follow.")
     assert result.text == "It costs $6. Hence\n$$x^2$$\nand $y_1$ follow."
     assert result.page == "Itcosts$6.Hencex2andy1follow."
+
+
+def test_indented_code_is_untouched_and_indented_mathematics_is_set(set_text):
+    result = set_text("Run:\n\n    echo $a $b 2*3 $5\n\nThen\n\n    $x^2$ holds.")
+    assert result.text == "Run:\n\n```\necho $a $b 2*3 $5\n```\n\nThen\n\n$x^2$ holds."
+
+
+@pytest.mark.parametrize("syntax", ["markdown", "latex"])
+def test_any_soup_of_markup_is_set_or_refused(set_text, syntax):
+    tokens = MARKUP.split() + [" "] * 8 + ["\n", "\n\n"] * 2
+    rng = random.Random(0)
+    for _ in range(150):
+        source = "".join(rng.choices(tokens, k=rng.randint(1, 14)))
+        result = set_text(rng.choice([source, f"${source}$"]), syntax)
+        assert bool(result.text) == bool(result.pdf) != bool(result.outcome.reason), source
 
 
 def test_any_plain_text_is_literal(set_text):
