@@ -4,21 +4,25 @@ MAPLE_TEST_DATA=DIR python benchmarks/decontamination.py
 """
 
 import argparse
+import contextlib
 import json
 import os
 import pickle
 import platform
 import re
+import subprocess
 import tempfile
 import time
 from collections.abc import Iterable
 from pathlib import Path
 
 import pymupdf
+import typst
 
 from maple_data.pages.contamination import Questions, load_questions
 from maple_data.pages.text import extract_text
 from maple_data.typeset import typeset
+from maple_data.typeset.pandoc import executable
 
 
 def page_texts(pdf: Path) -> list[str]:
@@ -51,6 +55,25 @@ def recall(file: Path, limit: int, scratch: Path) -> str:
     total = len(texts) - report.duplicates
     share = f"{found} ({found / total:.1%})"
     return f"| {file.stem} | {total} | {share} | {peer / total:.1%} | {questions.too_short} |"
+
+
+def recall_with_another_typesetter(file: Path) -> str:
+    """Pandoc's own typst writer, which shares no formula code with `typeset`. The line must be right too."""
+    cut = "NEXTQUESTION"
+    command = [str(executable()), "--sandbox", "--quiet", "--to=typst"]
+    command += ["--from=markdown+tex_math_single_backslash-raw_tex-raw_attribute-citations"]
+    source = f"\n\n{cut}\n\n".join(questions_of(file))
+    written = subprocess.run(command, input=source, capture_output=True, encoding="utf-8", check=True).stdout
+    questions, compiler, found = load_questions([str(file)]), typst.Compiler(ignore_system_fonts=True), []
+    for line, code in enumerate(written.split(cut), 1):
+        with (
+            contextlib.suppress(typst.TypstError),
+            pymupdf.open(stream=compiler.compile(code.encode())) as pdf,
+        ):
+            found.append(f"{file.name}:{line}" in (questions.match(extract_text(page)) for page in pdf))
+    return (
+        f"\n{file.stem} through pandoc's typst writer: {sum(found)} found of the {len(found)} that compile."
+    )
 
 
 def false_hits(questions: Questions, files: list[Path], corpus: Path) -> None:
@@ -91,6 +114,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for file in files:
             print(recall(file, 500 if file.stem == "math500" else arguments.limit, Path(scratch)), flush=True)
+    print(recall_with_another_typesetter(arguments.data / "benchmarks" / "math500.jsonl"))
     false_hits(load_questions([str(file) for file in files]), files, arguments.data / "corpus")
 
 
