@@ -58,10 +58,10 @@ def difference(model: str, ours: Score, baseline: str, theirs: Score) -> Differe
     (a, weights), (b, _) = (
         np.array([score.items[key] for key in shared], float).T for score in (ours, theirs)
     )
-    estimate, p = bootstrap(a - b, weights), sign_flip_p(a - b)
+    found, p = bootstrap(a - b, weights), sign_flip_p(a - b)
     unlike = [key for key, value in ours.settings.items() if theirs.settings.get(key) != value]
     return Difference(
-        model, baseline, ours.task, ours.metric, len(shared), *dataclasses.astuple(estimate), p, p, unlike
+        model, baseline, ours.task, ours.metric, len(shared), found.value, found.low, found.high, p, p, unlike
     )
 
 

@@ -137,6 +137,8 @@ def _lacking(runs: list[Arm]) -> list[Missing]:
     lacking = []
     for arm in runs:
         assert arm.run
+        if not (arm.run.config.uses("image") or arm.run.config.uses("text")):
+            continue  # SFT has neither loss, and its curve is no part of the paper's analyses
         if max((len(curve(arm, *key)) for key in scored([arm])), default=0) >= _LEAST_POINTS:
             continue
         if len({snapshot.llm_step for snapshot in arm.run.snapshots()}) >= _LEAST_POINTS:
@@ -182,7 +184,9 @@ def correlation_part(arms: list[Arm]) -> Part:
         clouds = []
         for arm in runs:
             for modality in (m for m in ("image", "text") if arm.run and arm.run.config.uses(m)):
-                points = [p | {"loss": loss_at(arm, p["step"], modality)} for p in curve(arm, task, metric)]
+                points: list[dict[str, Any]] = [
+                    p | {"loss": loss_at(arm, p["step"], modality)} for p in curve(arm, task, metric)
+                ]
                 points = [point for point in points if point["loss"] is not None]
                 if fit := least_squares([p["loss"] for p in points], [p["score"] for p in points]):
                     clouds.append(

@@ -9,7 +9,11 @@ _BETWEEN_BOXES = re.compile(
 )
 _NEXT_QUESTION = re.compile(r"\n\s*+(?:#+ |\*\*|\[)?(?:Question|Problem|Q|Human|User)(?: \d+)?[:\]]")
 _END_OF_TEXT = re.compile(r"<\|(?:endoftext|im_end|eot_id|end_of_text|end)\|>|</s>|<eos>")
-_ASIDES = re.compile(r"<<[^<>\n]*>>|\[asy\](?s:.){0,4000}?\[/asy\]")  # calculator notes, drawings
+_ASIDES = re.compile(
+    r"<<[^<>\n]*>>|\[asy\](?s:.){0,4000}?\[/asy\]"  # calculator notes and drawings
+    r"|\x1b\[[\d;]*m|<\|\w+\|>|\\(?:blacksquare|qed|checkmark)\b"
+    r"|[\x00-\x07\x0e-\x1f\u200b-\u200d\ufe0f□■∎\u2600-\u27bf\U0001f300-\U0001faff]"
+)
 
 # "####" also starts a Markdown heading, and "A:" or "Answer:" may only label the reasoning, so
 # what follows a marker is checked before it is believed.
@@ -41,7 +45,7 @@ _VALUE = re.compile(
 )
 _JOINS = re.compile(r"\s*+(?:,? ?(?:and|or)|,)\s*+")
 _NOT_PROSE = re.compile(r"\\(?:text\w*|mbox|math\w+|operatorname|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+")
-_WORD = re.compile(r"[A-Za-z]{3,}|\b(?i:is|of|to|in|so|it|we|be|he)\b|[\u4e00-\u9fff]{1,2}")
+_WORD = re.compile(r"[A-Za-zÀ-ÖØ-öø-ɏ]{3,}|\b(?i:is|of|to|in|so|it|we|be|he)\b|[Ѐ-ӿ\u3040-\ud7ff]{1,4}")
 _MATH_WORDS = {"and", "sqrt", "sin", "cos", "tan", "cot", "sec", "csc", "log", "inf", "infinity"}
 _PREPOSITION = re.compile(r"\b(?:in|for|after|over|per|every|values? of|choices for) $")
 _SENTENCE_END = re.compile(r"(?<![ap]\.m)[.!?](?=\s|$|\*)|[。\n]|</answer>")
@@ -132,6 +136,9 @@ def _stated(marker: re.Match[str], rest: str, bare_only: bool) -> list[str]:
         return _bare(sentence)
     if bare_only:
         return []
+    formula = re.sub(r"(?: [A-Za-z]{3,}){1,3}$", "", sentence)
+    if re.search(r"[\\^+]", formula) and not _words(formula):  # "2x + 3 square units"
+        return _bare(formula)
     values = list(_VALUE.finditer(sentence))
     if not values:
         is_remark = re.search(r"correct|right|wrong|valid|reasonable|consistent|unique", sentence)

@@ -1,6 +1,5 @@
 """Score models on benchmarks, saving each output so that nothing is computed twice."""
 
-import dataclasses
 import functools
 import hashlib
 import json
@@ -181,7 +180,9 @@ def _score(
         items = {record["id"]: (int(record["correct"]), 1) for record in records}
         estimate = wilson(sum(record["correct"] for record in records), len(records))
     notes = _notes(benchmark, metric, records)
-    return Score(benchmark.name, metric, *dataclasses.astuple(estimate), settings, notes, outputs, items)
+    return Score(
+        benchmark.name, metric, estimate.value, estimate.low, estimate.high, settings, notes, outputs, items
+    )
 
 
 def _notes(benchmark: Benchmark, metric: str, records: list[dict[str, Any]]) -> list[str]:
