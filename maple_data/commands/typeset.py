@@ -63,7 +63,7 @@ def _summary(report: "Report") -> str:
         ),
         "duplicate documents, left out of both outputs": report.duplicates,
         "documents reused from an earlier run": report.reused,
-        "PDFs removed, as the text does not name them": report.removed,
+        "PDFs of an earlier run removed, as the inputs no longer give them": report.removed,
         "failed documents": report.failed,
     }
     lines += [f"{count:>9,}  {name}" for name, count in counts.items() if count]

@@ -43,8 +43,7 @@ class Folder:
         if earlier := self.finished(key):  # The same source was in flight twice.
             return earlier[1]
         stem = re.sub(r"[^\w-]+", "_", PurePosixPath(document.path).name.split(".")[0])[:40]
-        line = "" if document.line is None else f"-{document.line:06}"
-        name = f"{key[:2]}/{stem}{line}-{key[:16]}.pdf"  # Subfolders keep each listing short.
+        name = f"{key[:2]}/{stem}-{key[:16]}.pdf"  # Subfolders keep each listing short.
         path = self.report.pdfs / name
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f"{path.name}.partial")
@@ -62,6 +61,8 @@ class Folder:
             if first := self._journal.execute(
                 "SELECT source FROM live WHERE text_hash = ?", (digest,)
             ).fetchone():
+                if not self._is_live(pdf):
+                    (self.report.pdfs / pdf).unlink(missing_ok=True)
                 status, reason, pdf = "duplicate", f"the same text as {json.loads(first[0])}", None
             else:
                 status = "written"
@@ -82,14 +83,16 @@ class Folder:
             examples=outcome.examples,
         )
 
+    def _is_live(self, pdf: str) -> bool:
+        return bool(self._journal.execute("SELECT 1 FROM live WHERE pdf = ?", (pdf,)).fetchone())
+
     def sweep(self) -> None:
         """Delete the PDFs that the text no longer names."""
         for path in self.report.pdfs.glob("??/*"):
             name = path.relative_to(self.report.pdfs).as_posix()
-            live = self._journal.execute("SELECT 1 FROM live WHERE pdf = ?", (name,)).fetchone()
-            if not live and _OWN_PDF.fullmatch(name):
+            if not self._is_live(name) and _OWN_PDF.fullmatch(name):
                 path.unlink()
-                self.report.removed += 1
+                self.report.removed += name.endswith(".pdf")
         self._journal.execute("DELETE FROM done WHERE pdf NOT IN (SELECT pdf FROM live)")
 
 

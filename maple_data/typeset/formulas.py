@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from maple_data.typeset import tex
+from maple_data.typeset.latex_source import SWITCHES
 from maple_data.typeset.mathml import Layout, LayoutError, from_mathml
 from maple_data.typeset.pandoc import Pandoc
 
@@ -44,10 +45,6 @@ _SYNONYMS = {
 _SWITCHES = {"rm": "mathrm", "bf": "mathbf", "it": "mathit", "cal": "mathcal", "sf": "mathsf", "tt": "mathtt"}
 _ENVIRONMENTS = {"dcases": "cases", "tabular": "array", "subarray": "array", "displaymath": "equation"}
 _ARROWS = {"mapsto", "hookrightarrow", "Rightarrow", "Leftarrow", "leftrightarrow", "twoheadrightarrow"}
-_SILENT = (
-    r"nonumber|notag|qedhere|hfill?|allowbreak|displaybreak|(?:math)?strut|protect|relax|noindent|centering"
-    r"|tiny|small|[lL]arge|\w+size|(?:small|med|big)skip"
-)
 _NESTED_FORMULA = r"(?<!\\)(\$.*?(?<!\\)\$)"
 _ROUNDS = 2  # As written, then with undefined macros spelled out.
 
@@ -64,7 +61,7 @@ class Formula:
 def tidy(source: str) -> str:
     """`source` without what prints nothing, and with its tags as ordinary text, which pandoc would drop."""
     source = tex.replace_calls(source, r"\w*label|index|color|vspace|vphantom|cline", 1, lambda _: " ")
-    source = tex.replace_calls(source, _SILENT, 0, lambda _: " ")
+    source = tex.replace_calls(source, rf"(?!sf\b)(?:{SWITCHES.pattern})", 0, lambda _: " ")
     source = tex.replace_calls(source, "textcolor", 1, lambda _: "")
     source = tex.replace_calls(source, "tag", 1, lambda call: rf"\qquad\text{{({''.join(call.arguments)})}}")
     # After a number, a percent sign is far more often forgotten than a comment.

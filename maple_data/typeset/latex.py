@@ -8,7 +8,7 @@ import functools
 import re
 
 from maple_data.typeset import tex
-from maple_data.typeset.latex_source import DEFINITION, INCLUDES, LAYOUT, cited
+from maple_data.typeset.latex_source import DEFINITION, INCLUDES, LAYOUT, SWITCHES, cited
 from maple_data.typeset.losses import Losses
 from maple_data.typeset.pandoc import Element, Pandoc, ParseError
 
@@ -72,6 +72,8 @@ class LatexReader:
         command = re.match(r"\\([a-zA-Z@]+)\s*", source)
         if command is None or DEFINITION.match(source) or LAYOUT.fullmatch(command[1]):
             return []
+        if SWITCHES.fullmatch(command[1]):
+            return self.read(re.sub(r"^\[\d\]", "", source[command.end() :]))
         call = tex.read_call(source, command[1], command.end())
         name, last = call.name, call.arguments[-1] if call.arguments else ""
         rest = source[call.end :]

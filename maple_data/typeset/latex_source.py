@@ -12,15 +12,25 @@ DEFINITION = re.compile(
     r"|(?P<environment>(?:re)?newenvironment)|(?P<theorem>newtheorem)|(?P<plain>[gex]?def)|(?P<alias>let))"
     r"(?![a-zA-Z])\*?\s*(?:\{\s*(?P<braced>\\?[^{}\s]+)\s*\}|(?P<bare>\\[a-zA-Z@]+|\\.))"
 )
-INCLUDES = re.compile(r"\w*(input|include|import)\w*|subfile|bibliography|addbibresource")
-LAYOUT = re.compile(
-    r"\w*(label|index|skip|space|break|style|indent|size|counter|length|setup|hook|Hook|phantom)|[hv]fill?"
-    r"|(new|clear|cleardouble)page|make(title|atletter|atother)|tableofcontents|listof\w+|phantomsection"
-    r"|(front|main|back)matter|appendix|centering|ragged\w+|tiny|small|[lL]arge|LARGE|[hH]uge|normalfont"
-    r"|usepackage|usetikzlibrary|tikzset|documentclass|addcontentsline|mark(both|right)|nocite|(define)?color"
-    r"|\w+(family|series|shape)|selectfont|protect|relax|sloppy|item|qed(here)?|[hc]line|(top|mid|bottom)rule"
-    r"|numberwithin|allowdisplaybreaks|graphicspath|printbibliography|leavevmode|null|strut|rule|sf|sc"
+INCLUDES = re.compile(
+    r"\w*(input|include|import)|input(minted|from)|lstinputlisting|include(graphics|only|pdf|svg|standalone)"
+    r"|subfile|bibliography|addbibresource"
 )
+SWITCHES = re.compile(
+    r"tiny|small|[lL]arge|LARGE|[hH]uge|(script|footnote|normal)size|(rm|sf|tt)family|(bf|md)series|sf|sc"
+    r"|(up|it|sl|sc)shape|normalfont|selectfont|centering|ragged(left|right)|(no)?indent|(small|med|big)skip"
+    r"|[hv]fill?|(new|clear|cleardouble)page|protect|relax|sloppy|item|leavevmode|null|(math)?strut|qed(here)?"
+    r"|(allow|no|display|page|nopage|line|good)break|unskip|xspace|nonumber|notag"
+)
+"""They print nothing and take no argument, so a group that follows one is text."""
+LAYOUT = re.compile(
+    r"\w*label|\w*Hook|(make|print)?index|[hv](skip|space)|[hv]?phantom|(set|addto|new|(ref)?step)(counter|length)"
+    r"|(page|thispage|bibliography|theorem)style|(hyper|caption)setup|make(title|atletter|atother)|appendix"
+    r"|tableofcontents|listof(figures|tables)|phantomsection|(front|main|back)matter|documentclass|usepackage"
+    r"|usetikzlibrary|tikzset|addcontentsline|mark(both|right)|nocite|(define)?color|[hc]line|fontsize"
+    r"|(top|mid|bottom)?rule|numberwithin|allowdisplaybreaks|graphicspath|printbibliography"
+)
+"""They print no words, and their arguments are none."""
 _THEOREMS = {
     name: title
     for title, short in {
@@ -78,7 +88,10 @@ def prepare(source: str, preamble: str = "") -> Manuscript:
     # A name defined twice means different things in different places, so that definition stays in place.
     times = Counter(name for name, _ in definitions)
     body = "".join(text for name, text in pieces if times[name] != 1)
-    content = tex.replace_calls(words, rf"{LAYOUT.pattern}|{INCLUDES.pattern}|\w*ref", 9, _unless_prose)
+    content = tex.replace_calls(
+        words, rf"{LAYOUT.pattern}|{INCLUDES.pattern}|(?!href|hyperref)\w*ref", 9, lambda _: " "
+    )
+    content = re.sub(r"\\href\{[^{}]*\}|\\hyperref\[[^\[\]]*\]", " ", content)
     return Manuscript(_written_out(body, theorems), definitions, content)
 
 
@@ -87,12 +100,6 @@ def cited(call: tex.Call) -> str:
     notes = [note for note in call.options if note.strip()] if "cite" in call.name else []
     key = re.sub(r"([_#&^$])", r"\\\1{}", call.arguments[-1]) if call.arguments else ""
     return "{[}" + ", ".join([key, *notes]) + "{]}"
-
-
-def _unless_prose(call: tex.Call) -> str:
-    # Switches such as `\small{words}` and `\item[words]` have no arguments of their own.
-    prose = re.fullmatch(r"item|\w*(size|indent)|tiny|small|[lL]arge|href|hyperref", call.name)
-    return " ".join(["", *call.options, *call.arguments[-1:], ""]) if prose else " "
 
 
 def _parts(source: str) -> Iterator[tuple[bool, str]]:

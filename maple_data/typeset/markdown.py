@@ -22,7 +22,7 @@ _LINE = r"(?:[^\n]|\n(?![ \t]*\n))"  # Any character short of a blank line.
 _SPANS = re.compile(
     r"(?P<fence>^[ \t]*(?:```+|~~~+))(?s:.*?)^(?P=fence)|`[^`\n]+`"
     r"|(?:\A|(?<=\n\n))(?P<indent>(?: {4}|\t)[ \t]*)(?=.*(?:\$.*(?:\\[a-z]{2}|\^).*\$|\$\$$|\\\[|\\begin\{))"
-    r"|\[asy\](?P<asy>(?s:.*?))\[/asy\]"
+    r"|^(?P<number>[0-9]{1,9})(?=\. )|\[asy\](?P<asy>(?s:.*?))\[/asy\]"
     rf"|\\\({_LINE}*?\\\)|\\\[{_LINE}*?\\\]|\\begin\{{(?P<name>[\w*]+)\}}(?s:.*?)\\end\{{(?P=name)\}}|\\."
     rf"|\$\$(?P<display>(?s:.{{1,4000}}?))\$\$|\$(?P<inline>(?:\\.|(?![$\\]){_LINE})++)\$(?!\d)"
     r"|(?P<literal>\$|(?<=[0-9A-Za-z)])\*(?=[0-9A-Za-z($]|\.\d)|_{4,}(?=.*\w)|(?<=\w )_{3,})",
@@ -43,8 +43,14 @@ def read_markdown(pandoc: Pandoc, source: str, definitions: str) -> list[Element
         title = re.search(r"^title:\s*[\"']?(.*?)[\"']?\s*$", front[1], re.MULTILINE)
         source = (f"# {title[1]}\n\n" if title else "") + source[front.end() :]
     pieces, position = [f"{definitions}\n"], 0
+    number = 0
     while match := _SPANS.search(source, position):
         text, end = _guarded(match)
+        if match["number"]:
+            # Pandoc would renumber exercises 3 and 7 as 3 and 4. A comment ends its list.
+            previous, number = number, int(match["number"])
+            follows = number == previous + 1 or number == previous == 1
+            text = text if follows else f"\n<!-- -->\n\n{text}"
         pieces += [source[position : match.start()], text]
         position = end
     blocks, _ = pandoc.read("".join([*pieces, source[position:]]), _SYNTAX)

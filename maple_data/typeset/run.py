@@ -46,7 +46,7 @@ def typeset(
     `inputs` are files, folders or globs. `syntax` overrides their suffixes; table rows are Markdown
     without it. `fields` are the columns that make a row's document. `preamble` is a file of LaTeX
     definitions. A document that takes over `timeout` seconds fails, and costs only itself.
-    Running again reuses finished documents and leaves `out` as a first run would.
+    Running again reuses finished documents and deletes the PDFs that the inputs no longer give.
     """
     if syntax not in (None, *SYNTAXES):
         raise UsageError(f"--from takes {', '.join(SYNTAXES)}, not '{syntax}'.")
@@ -73,25 +73,27 @@ def typeset(
                 or waiting[0][2] is None
                 or waiting[0][2].done()
             ):
-                _land(folder, *waiting.popleft())
+                _land(folder, submit, *waiting.popleft())
                 meter.advance()
         while waiting:
-            _land(folder, *waiting.popleft())
+            _land(folder, submit, *waiting.popleft())
             meter.advance()
     return folder.report
 
 
-def _land(folder: Folder, document: Document, key: str, job: _Job | None) -> None:
-    if job is not None:
-        outcome, pdf = job.result()
-        folder.add(document, outcome, folder.store(key, document, outcome, pdf) if pdf else None)
-    elif not document.unreadable and (earlier := folder.finished(key)):
+def _land(
+    folder: Folder, submit: Callable[[Document], _Job], document: Document, key: str, job: _Job | None
+) -> None:
+    if document.unreadable:
+        folder.add(document, Outcome(reason=document.unreadable), None)
+    elif job is None and (earlier := folder.finished(key)):
         folder.report.reused += 1
         folder.add(document, *earlier)
     else:
-        folder.add(
-            document, Outcome(reason=document.unreadable or "its PDF was deleted during the run"), None
-        )
+        outcome, pdf = (
+            job or submit(document)
+        ).result()  # With no job, its PDF has gone since it was queued.
+        folder.add(document, outcome, folder.store(key, document, outcome, pdf) if pdf else None)
 
 
 @contextlib.contextmanager

@@ -66,6 +66,10 @@ def test_any_soup_of_markup_is_set_or_refused(set_text, syntax):
         assert bool(result.text) == bool(result.pdf) != bool(result.outcome.reason), source
 
 
+def test_numbered_items_keep_their_numbers(set_text):
+    assert set_text("3. a\n7. b\n8. c\n\nThen\n\n1. d\n1. e").page == "3.a7.b8.cThen1.d2.e"
+
+
 def test_any_plain_text_is_literal(set_text):
     rng = random.Random(0)
     for _ in range(15):

@@ -53,6 +53,14 @@ def test_each_of_several_joined_documents_has_its_own_definitions(set_text):
     assert set_text(document % "one" + document % "two", "latex").page == "one.two."
 
 
+def test_words_are_not_mistaken_for_layout_or_files(set_text):
+    source = (
+        r"\noindent{One} \small{two} \important{three} \vectorspace{four} \vspace{9cm}\index{no}$\setsize{A}$"
+    )
+    result = set_text(source, "latex")
+    assert result.page == "Onetwothreefoursetsize(A)" and result.outcome.losses == {"undefined_macro": 3}
+
+
 def test_a_syntax_error_costs_at_most_its_paragraph(set_text):
     result = set_text(
         "One.\n\n\\begin{itemize} stray { brace\n\nTwo.\n\n\\def\\a{\\a\\a}lost \\a\n\nThree.", "latex"

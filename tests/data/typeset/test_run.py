@@ -50,7 +50,7 @@ def test_every_input_is_written_or_accounted_for(tmp_path):
         [*COMMAND, folder, "--out", folder / "out", "--json", "--strict"], capture_output=True
     )
     report = json.loads(done.stdout)
-    assert done.returncode == 3
+    assert (done.returncode, report["removed"]) == (3, 0)
     assert [report[key] for key in ("documents", "written", "duplicates", "failed", "pages")] == [
         9,
         4,
