@@ -27,7 +27,7 @@ SUSPECTS = f"{WORK}/damaged.json"
 _MARKER = "about.txt"
 _LITTER = re.compile(r"\.DS_Store|Thumbs\.db|lost\+found|\._.*|\.manifest\.json\..*\.partial")
 # Only files named as this package names them are ever deleted.
-_OURS = re.compile(r"data/[0-9a-f]/\.?[0-9a-f]{20}\.(zarr/|parquet).*|tables/\.?\w+-[0-9a-f]{16}\.parquet.*")
+_OURS = re.compile(r"data/[0-9a-f]+/\.?[0-9a-f]{20}\.(zarr/|parquet).*|tables/\.?\w+-[0-9a-f]{16}\.parquet.*")
 
 
 def existing_manifest(store: Store) -> Manifest | None:

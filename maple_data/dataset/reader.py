@@ -21,7 +21,7 @@ from maple_data.dataset.index import PageIndex
 from maple_data.dataset.manifest import read_published
 from maple_data.dataset.page import Page, page_checksum, text_checksum
 from maple_data.dataset.parquet_shard import ParquetShard
-from maple_data.dataset.shards import REPAIR, open_shard, shard_path
+from maple_data.dataset.shards import REPAIR, open_shard, stored_path
 from maple_data.dataset.store import WORK, LocalStore, Store, open_store
 from maple_data.dataset.stored_vae import load_stored_vae
 from maple_data.dataset.tables import FAILED, FILES, PRIMARY, SHARDS, Shard, scan_table
@@ -192,7 +192,7 @@ class Dataset:
         except DatasetError:
             raise
         except Exception as error:  # Damaged bytes can trip a decoder in any way.
-            path = shard_path(self._shards["name"][number].as_py(), format)
+            path = stored_path(self.shards()[number], format)
             missing = isinstance(error, FileNotFoundError)
             state = "missing, or a build has since replaced it" if missing else f"damaged ({error})"
             raise DamagedDataset(f"The shard {path} in {self.location} is {state}. {REPAIR}") from error

@@ -85,8 +85,13 @@ def written_row(page: Page, pixel_hash: bytes, cell: int, shard: str, row: int) 
     }
 
 
+def stored_path(shard: Shard, format: Format) -> str:
+    """A push gives Parquet shards folders of its own, so theirs is the recorded path."""
+    return shard_path(shard.name, format) if format == "zarr" else shard.files[0].name
+
+
 def open_shard(store: Store, format: Format, shard: Shard) -> ZarrShard | ParquetShard:
-    path = shard_path(shard.name, format)
+    path = stored_path(shard, format)
     return ZarrShard(store, path, shard) if format == "zarr" else ParquetShard(store, path)
 
 
