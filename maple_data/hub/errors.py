@@ -1,0 +1,5 @@
+from maple_core.errors import MapleError
+
+
+class HubError(MapleError):
+    """A dataset cannot be pushed."""

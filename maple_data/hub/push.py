@@ -1,0 +1,183 @@
+"""Pushing a dataset: check everything, upload what the hub lacks, then publish it in one commit."""
+
+import contextlib
+import logging
+import os
+import re
+from collections.abc import Collection, Iterator
+
+from huggingface_hub import errors, get_token
+from huggingface_hub.utils import disable_progress_bars, httpx, validate_repo_id
+
+from maple_core.errors import UsageError
+from maple_core.terminal import progress
+from maple_data.dataset import DamagedDataset, Dataset, verify
+from maple_data.dataset.card import CARD
+from maple_data.dataset.hub_retry import describe, status_of
+from maple_data.dataset.manifest import MANIFEST
+from maple_data.dataset.tables import Shard
+from maple_data.hub import export
+from maple_data.hub.card import hub_card, split_card, unfinished_card
+from maple_data.hub.commits import Commits
+from maple_data.hub.errors import HubError
+from maple_data.hub.privacy import refuse_secrets
+from maple_data.hub.published import Published, read_published
+from maple_data.hub.report import PushReport, hub_limits
+from maple_data.hub.repository import Repository
+
+logger = logging.getLogger(__name__)
+
+
+def push(
+    dataset: str | os.PathLike[str],
+    repo_id: str,
+    *,
+    public: bool = False,
+    license: str | None = None,
+    replace: bool = False,
+    dry_run: bool = False,
+) -> PushReport:
+    """Make the hub's `user/name` hold `dataset`, of either format, as Parquet.
+
+    Readers see the old dataset until the new one is whole. After any failure, call it again to resume.
+    `license` is a hub identifier, and stays as it was if None. `replace` allows taking the place of
+    another MAPLE dataset. `dry_run` does all but write to the hub, and needs no token.
+    """
+    repository = Repository(_checked_name(repo_id))
+    local = Dataset(dataset)
+    if not len(local):
+        raise HubError(f"{local.location} holds no page, so there is nothing to push.")
+    refuse_secrets(local.files())
+    signed_in = get_token() is not None
+    if not signed_in and not dry_run:
+        raise HubError(
+            "No Hugging Face token was found. Run `hf auth login`, or set HF_TOKEN, with a token that has"
+            " write access."
+        )
+
+    with _explained(repository.name), disable_progress_bars():
+        if signed_in:
+            repository.read()
+        else:
+            logger.warning(
+                "There is no token, so this takes the repository to be new without asking the hub."
+            )
+        published = _admit(repository, local, public, replace)
+        if not dry_run:
+            if repository.exists:
+                repository.check_writable()
+            repository.check_card(unfinished_card(published.card, license))
+        if not (license or split_card(published.card)[0].get("license")):
+            logger.warning("The card names no licence. Set one with --license.")
+        _verify(local)
+        if not dry_run and not repository.exists:
+            repository.create(public)
+            # It may have been made meanwhile, or have been hidden from a first look.
+            published = _admit(repository, local, public, replace)
+        return _transfer(repository, local, published, public, license, dry_run)
+
+
+def _checked_name(repo_id: str) -> str:
+    name = re.sub(r"^(hf://|https://huggingface\.co/)datasets/", "", repo_id)
+    with contextlib.suppress(errors.HFValidationError):
+        validate_repo_id(name)
+        if "/" in name:
+            return name
+    raise UsageError(f"'{repo_id}' is not a repository's name. Give user/name or organisation/name.")
+
+
+def _admit(repository: Repository, local: Dataset, public: bool, replace: bool) -> Published:
+    published = read_published(repository, local, replace)
+    if repository.public and not public:
+        raise HubError(
+            f"{repository.name} is public, so nothing was uploaded. Pass --public if everyone may read these"
+            " pages, or push to a private repository."
+        )
+    return published
+
+
+def _verify(local: Dataset) -> None:
+    result = verify(local.location)
+    if not result.ok:
+        more = f" There are {len(result.problems) - 1:,} more problems." * (len(result.problems) > 1)
+        raise DamagedDataset(f"{result.problems[0]}{more} Nothing was uploaded. {result.repair}")
+
+
+def _transfer(
+    repository: Repository,
+    local: Dataset,
+    published: Published,
+    public: bool,
+    license: str | None,
+    dry_run: bool,
+) -> PushReport:
+    first_card = None if MANIFEST in repository.files else unfinished_card(published.card, license)
+    commits = Commits(repository, first_card, dry_run)
+    before = set(repository.files)
+    shards = _send_shards(repository, local, published, commits, "Sizing" if dry_run else "Uploading")
+    manifest, files = export.hub_manifest(local, shards)
+    files[MANIFEST] = manifest.to_bytes()
+
+    def card(leftovers: Collection[str]) -> str:
+        return hub_card(published.card, manifest, shards, repository.name, license, leftovers)
+
+    sizes = {shard.files[0].name: shard.files[0].size for shard in shards}
+    sizes |= {path: len(content) for path, content in files.items()} | {CARD: len(card(()).encode())}
+    stale = sorted(path for path in before - set(sizes) if export.OURS.fullmatch(path))
+    commits.publish(files, card, stale, f"Publish {len(local):,} pages")
+    if public and not repository.public and not dry_run:
+        repository.make_public()
+    return PushReport(
+        repo_id=repository.name,
+        url=repository.url,
+        revision=None if dry_run else repository.head,
+        public=public,
+        dry_run=dry_run,
+        pages=len(local),
+        files=len(sizes),
+        bytes=sum(sizes.values()),
+        uploaded_files=len(commits.added),
+        uploaded_bytes=sum(commits.added.values()),
+        deleted_files=len(stale),
+        commits=len(commits.sizes),
+        limits=hub_limits(sizes, commits.sizes),
+    )
+
+
+def _send_shards(
+    repository: Repository, local: Dataset, published: Published, commits: Commits, label: str
+) -> list[Shard]:
+    """Every shard's record on the hub. One that is published, with the same labels, is not even read."""
+    shards = export.labelled_shards(local)
+    there = {
+        (shard.name, shard.labels): shard
+        for shard in published.shards
+        if repository.has_recorded(shard.files[0])
+    }
+    new = [shard for shard in shards if (shard.name, shard.labels) not in there]
+    with progress(label, sum(shard.rows for shard in new), "pages") as meter:
+        for shard, content in export.as_parquet(local, new, export.new_paths(new, published.shards)):
+            commits.add(shard.files[0].name, content)
+            there[shard.name, shard.labels] = shard
+            meter.advance(shard.rows)
+    return [there[shard.name, shard.labels] for shard in shards]
+
+
+@contextlib.contextmanager
+def _explained(name: str) -> Iterator[None]:
+    """The client's errors as sentences. Theirs can hold signed addresses, so they are not chained."""
+    try:
+        yield
+    # It wraps a failed upload in a RuntimeError, and reports a refused one as a ValueError.
+    except (OSError, httpx.HTTPError, RuntimeError, ValueError) as error:
+        status = status_of(error)
+        if status == 401:
+            advice = "The token is wrong or has expired: run `hf auth login`, or set HF_TOKEN."
+        elif status in (403, 404):
+            advice = (
+                f"Check that the token has write access to '{name.partition('/')[0]}', that the name is"
+                " right, and that the account has storage left."
+            )
+        else:
+            advice = "Readers see nothing of an unfinished push. Run the same command again to carry on."
+        raise HubError(f"Cannot push to {name}: {describe(error)}. {advice}") from None

@@ -1,0 +1,134 @@
+"""One dataset repository on the hub: what it holds, and changing that one commit at a time."""
+
+import hashlib
+from collections.abc import Sequence
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, DatasetCard, HfApi, RepoFile
+from huggingface_hub.errors import RemoteEntryNotFoundError, RepositoryNotFoundError
+
+from maple_core.errors import UsageError
+from maple_data.dataset.hub_retry import status_of, with_retries
+from maple_data.dataset.store import StoredFile
+from maple_data.hub.errors import HubError
+
+Operation = CommitOperationAdd | CommitOperationDelete
+
+# The client already tries an upload six times.
+_UPLOAD_ATTEMPTS = 2
+
+
+class Repository:
+    """`files` and `head` are the main branch as last read, and every commit is made on top of `head`."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._api = HfApi()
+        self.url = f"{self._api.endpoint}/datasets/{name}"
+        self.exists = False
+        self.public = False
+        self.head: str | None = None
+        self.files: dict[str, RepoFile] = {}
+
+    def read(self) -> None:
+        try:
+            info = with_retries(lambda: self._api.dataset_info(self.name, timeout=60))
+        except RepositoryNotFoundError:
+            return
+        self.exists, self.public, self.head = True, info.private is False, info.sha
+        self.files = with_retries(lambda: self._list(self.head))
+
+    def _list(self, revision: str | None) -> dict[str, RepoFile]:
+        entries = self._api.list_repo_tree(self.name, recursive=True, revision=revision, repo_type="dataset")
+        try:
+            return {entry.path: entry for entry in entries if isinstance(entry, RepoFile)}
+        except RemoteEntryNotFoundError:  # A repository with no file at all has no tree.
+            return {}
+
+    def has(self, path: str, content: bytes) -> bool:
+        """Whether the file at `path` has these bytes."""
+        entry = self.files.get(path)
+        if entry is None or entry.size != len(content):
+            return False
+        if entry.lfs:
+            return bool(entry.lfs.sha256 == hashlib.sha256(content).hexdigest())
+        blob = b"blob %d\0" % len(content) + content
+        return entry.blob_id in (hashlib.sha1(blob).hexdigest(), hashlib.sha256(blob).hexdigest())
+
+    def has_recorded(self, file: StoredFile) -> bool:
+        """Whether the file is there as recorded, as far as the listing can tell."""
+        entry = self.files.get(file.name)
+        if entry is None or entry.size != file.size:
+            return False
+        return not entry.lfs or entry.lfs.sha256 == file.sha256
+
+    def create(self, public: bool) -> None:
+        with_retries(
+            lambda: self._api.create_repo(self.name, repo_type="dataset", private=not public, exist_ok=True)
+        )
+        self.read()
+
+    def make_public(self) -> None:
+        with_retries(lambda: self._api.update_repo_settings(self.name, repo_type="dataset", private=False))
+        self.public = True
+
+    def check_writable(self) -> None:
+        """Ask how the hub would take an empty file. That needs write access, and sends nothing."""
+        self.upload([CommitOperationAdd("README.md", b"")])
+
+    def check_card(self, card: str) -> None:
+        try:
+            with_retries(DatasetCard(card).validate)
+        except ValueError as error:
+            raise UsageError(
+                f"The hub refuses the card's header: {error}. Give --license as one of the hub's"
+                " identifiers, such as cc-by-4.0 or other."
+            ) from error
+
+    def upload(self, additions: Sequence[CommitOperationAdd]) -> None:
+        """Send large files' bytes, and free them. No reader sees them until they are committed."""
+        with_retries(
+            lambda: self._api.preupload_lfs_files(self.name, additions, repo_type="dataset"), _UPLOAD_ATTEMPTS
+        )
+
+    def commit(self, operations: Sequence[Operation], message: str) -> None:
+        tried = False
+
+        def attempt() -> str | None:
+            nonlocal tried
+            # An answer can be lost after the hub has made the commit.
+            if tried and (head := self._landed(operations)):
+                return head
+            tried = True
+            info = self._api.create_commit(
+                self.name, operations, commit_message=message, repo_type="dataset", parent_commit=self.head
+            )
+            return str(info.oid)
+
+        try:
+            self.head = with_retries(attempt)
+        except Exception as error:
+            if status_of(error) != 412:
+                raise
+            self.head = with_retries(lambda: self._landed(operations))
+            if self.head is None:
+                raise HubError(
+                    f"Someone else changed {self.name} during this push. If no other push is running,"
+                    " run the same command again."
+                ) from error
+
+    def _landed(self, operations: Sequence[Operation]) -> str | None:
+        """The head of the main branch, if it has moved and shows these operations."""
+        head: str | None = self._api.dataset_info(self.name, timeout=60).sha
+        if head == self.head:
+            return None
+        self.files = self._list(head)
+        return head if all(map(self._shows, operations)) else None
+
+    def _shows(self, operation: Operation) -> bool:
+        path = operation.path_in_repo
+        if isinstance(operation, CommitOperationDelete):
+            return path not in self.files
+        info, content = operation.upload_info, operation.path_or_fileobj
+        if isinstance(content, bytes) and len(content) == info.size:
+            return self.has(path, content)
+        return self.has_recorded(StoredFile(path, info.size, info.sha256.hex()))

@@ -1,0 +1,96 @@
+import pickle
+import shutil
+
+import pytest
+from huggingface_hub import constants
+
+from maple_data import open_dataset
+from maple_data.dataset import DamagedDataset, DatasetError, convert, remove
+from maple_data.hub import push
+from tests.data.hub.repositories import REPO, URL, contents, shard_files
+
+pytestmark = pytest.mark.usefixtures("waits")
+
+
+@pytest.fixture
+def dataset(hub, make_dataset):
+    path = make_dataset()
+    push(path, REPO)
+    hub.served.clear()
+    return path
+
+
+def test_shards_are_fetched_once_each_and_only_when_needed(hub, dataset):
+    remote = open_dataset(URL)
+    assert len(remote) == 6
+    assert not shard_files(hub.seen("download"))
+    assert remote[0].doc_id == remote[1].doc_id == open_dataset(URL)[0].doc_id
+    assert len([path for path in hub.seen("download") if path.startswith(("data/", "vae/"))]) == 1
+
+
+def test_an_open_dataset_stays_at_its_revision(hub, dataset):
+    remote, before = open_dataset(URL), contents(dataset)
+    assert remote.location == f"{URL}@{hub.dataset(REPO).refs['main']}"
+    remove(dataset, ["0.pdf"])
+    push(dataset, REPO)
+    assert len(list(pickle.loads(pickle.dumps(remote)))) == 6
+    assert contents(remote.location) == before
+    assert contents(URL) == contents(dataset)
+
+
+@pytest.mark.parametrize("how", [429, 500, "drop", "cut"])
+def test_reading_outlasts_failures(hub, dataset, how):
+    for after in (0, 3):
+        hub.fail("download", how, after=after, times=2)
+        hub.fail("head", "drop" if how == "cut" else how, after=after, times=2)
+    assert contents(URL) == contents(dataset)
+    assert not any(fault.times for fault in hub.faults)
+
+
+def test_a_hub_that_is_down_is_not_reported_as_damage(hub, dataset):
+    remote = open_dataset(URL)
+    hub.fail("download", 503, times=10**6)
+    with pytest.raises(DatasetError, match=r"Cannot fetch data/.*503") as caught:
+        remote[0]
+    assert not isinstance(caught.value, DamagedDataset)
+    hub.faults.clear()
+    assert remote[0].number == 0
+
+
+def test_a_fetched_dataset_reads_offline(hub, dataset, monkeypatch):
+    expected = contents(URL)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.served.clear()
+    assert contents(URL) == expected
+    assert hub.served == []
+
+
+def test_an_emptied_cache_is_filled_again(hub, dataset):
+    remote = open_dataset(URL)
+    text = remote[0].text
+    shutil.rmtree(hub.home / "hub")
+    assert remote[0].text == text
+
+
+def test_a_hub_dataset_converts_to_a_local_one_but_cannot_be_changed(hub, dataset, tmp_path):
+    convert(URL, tmp_path / "back", "zarr")
+    assert contents(tmp_path / "back") == contents(dataset)
+    with pytest.raises(DatasetError, match="read-only"):
+        remove(URL, ["0.pdf"])
+
+
+@pytest.mark.parametrize(
+    ("url", "token", "message"),
+    [
+        (URL, "", "hf auth login"),
+        (f"{URL}-typo", None, "Check the name"),
+        ("hf://datasets/some one/pages", None, "Check the name"),
+        (f"{URL}@v9", None, "no revision v9"),
+        ("hf://someone/pages", None, "not of the form"),
+    ],
+)
+def test_a_dataset_that_cannot_be_opened_says_why(hub, dataset, monkeypatch, url, token, message):
+    if token is not None:
+        monkeypatch.setenv("HF_TOKEN", token)
+    with pytest.raises(DatasetError, match=message):
+        open_dataset(url)
