@@ -1,0 +1,43 @@
+import dataclasses
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from maple_core.terminal import JsonFlag, byte_size, command
+
+app = typer.Typer()
+
+
+@app.command()
+def show(
+    dataset: Annotated[str, typer.Argument(help="A path, an fsspec URL or hf://datasets/user/name.")],
+    out: Annotated[Path, typer.Option(help="The HTML file to write.")] = Path("maple-preview.html"),
+    samples: Annotated[
+        int | None, typer.Option(help="Pages to show. By default 6, or 2 with a diffusers VAE on a CPU.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="Another seed shows other pages.")] = 0,
+    pdfs: Annotated[
+        list[str] | None, typer.Option(help="Where the originals are, if not where the build found them.")
+    ] = None,
+    password: Annotated[
+        list[str] | None, typer.Option(help="Opens locked originals. Can be repeated.")
+    ] = None,
+    device: Annotated[str, typer.Option(help="Where to decode, such as cuda.")] = "cpu",
+    json: JsonFlag = False,
+) -> None:
+    """Write one HTML page: statistics, reasons for drops, and sample pages beside their reconstructions."""
+    with command(json, extra="data") as output:
+        from maple_data import preview
+
+        written = preview.show(
+            dataset, out, samples=samples, seed=seed, pdfs=pdfs or (), passwords=password or (), device=device
+        )
+        text = f"Wrote {written.out} ({byte_size(written.bytes)})"
+        if written.pages:
+            text += (
+                f": {written.samples} of {written.pages:,} pages, {written.originals} beside their originals."
+            )
+        else:
+            text += ". The dataset holds no page, and that file gives the reasons."
+        output.result(dataclasses.asdict(written), text, exit_code=0 if written.pages else 1)

@@ -1,0 +1,61 @@
+"""Finding a page as it was rendered: in the dataset, or in a PDF with the very same bytes."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from PIL import Image
+
+from maple_data.build.discover import find_pdfs, local_file
+from maple_data.build.fetch import Fetcher
+from maple_data.dataset import Dataset, Page
+from maple_data.pages.document import open_pdf
+from maple_data.pages.outcome import PdfError
+from maple_data.pages.render import render_page
+
+
+class Originals:
+    """Looks in `pdfs`, which are what `build --pdfs` takes, and where builds on this machine found theirs."""
+
+    def __init__(
+        self, dataset: Dataset, pdfs: Sequence[str | os.PathLike[str]], passwords: Sequence[str]
+    ) -> None:
+        self._dataset, self._passwords = dataset, passwords
+        self._given = find_pdfs(pdfs)
+
+    def find(self, pages: Sequence[Page]) -> Iterator[Image.Image | str]:
+        """For each page its picture, or a sentence that says why there is none."""
+        wanted = pa.array({page.doc_id for page in pages}, pa.string())
+        batches = (batch.filter(pc.is_in(batch["doc_id"], wanted)) for batch in self._dataset.files())
+        sizes = {row["doc_id"]: row["size"] for batch in batches for row in batch.to_pylist()}
+        for page in pages:
+            stored = page.image
+            yield self._from_pdf(page, sizes[page.doc_id]) if stored is None else Image.fromarray(stored)
+
+    def _from_pdf(self, page: Page, size: int) -> Image.Image | str:
+        built_from = (local_file(os.path.join(root, page.source), root) for root in self._dataset.inputs())
+        files = [file for file in (*self._given, *built_from) if not file.error]
+        named = [file for file in files if file.source == page.source]
+        # A renamed file still has its size.
+        renamed = [file for file in files if file.source != page.source and file.size == size]
+        with contextlib.closing(Fetcher(max_file_mb=math.inf)) as fetcher:
+            for file in named + renamed:
+                with contextlib.suppress(PdfError):
+                    path, doc_id = fetcher.identify(file)
+                    if doc_id == page.doc_id:
+                        return self._render(path, page)
+        if named:
+            return "The file of this name has changed since the build, or cannot be read."
+        return "The PDF is not at hand. Give its folder with --pdfs, or build with --images."
+
+    def _render(self, path: str, page: Page) -> Image.Image | str:
+        try:
+            document = open_pdf(path, self._passwords)
+        except PdfError as error:
+            return "The PDF is locked. Give --password." if error.reason == "password" else error.detail
+        with document:
+            rendered = render_page(document[page.number], self._dataset.manifest.settings.max_tiles)
+        return Image.fromarray(rendered.unpadded)
