@@ -12,6 +12,7 @@ from torch.nn import functional
 from maple_data.vae.diffusers_families import load_model, normalisation, raw_decode, raw_encode
 from maple_data.vae.interface import TILE, NonFiniteLatents, VaeError
 from maple_data.vae.locate import VaeFiles
+from maple_data.vae.page import cpu_has_bf16
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ class DiffusersVae:
 
     cell: int
     channels: int
+    device: torch.device
     per_cell = False
 
     def __init__(
@@ -41,33 +43,41 @@ class DiffusersVae:
         batch: int | None = None,
     ) -> None:
         """`dtype` and `batch` (in tiles) default to what is fastest on `device`."""
-        self._found = found
-        self._load(torch.device(device), dtype, batch)
-
-    def to(self, device: str | torch.device) -> Self:
-        """Move to `device`, by loading afresh: weights rounded to bf16 cannot return to fp32."""
-        if torch.device(device) != self.device:
-            self._load(torch.device(device), None, None)
-        return self
-
-    def _load(self, device: torch.device, dtype: torch.dtype | None, batch: int | None) -> None:
-        self.device = device
-        self.dtype = dtype or fastest_dtype(device)
-        self.batch = batch or (1 if device.type == "cpu" else GPU_BATCH)
-        self.model = load_model(self._found)
-        # Taken before the cast, so that the statistics keep their precision.
-        self._shift, self._scale = (part.to(device) for part in normalisation(self.model))
+        self._name = found.hub or str(found.folder)
+        self.model = load_model(found)
+        # Kept in fp32 on the CPU, since weights rounded to bf16 for one device are wrong for the next.
+        self._weights = self.model.state_dict()
+        self._shift, self._scale = normalisation(self.model)
         stride, width = self._probe()
         self._fold = max(1, _CELLS[0] // stride)
         self.cell = stride * self._fold
         self.channels = width * self._fold**2
         if self.cell not in _CELLS:
             raise VaeError(
-                f"The VAE {self._found.hub or self._found.folder} has one latent per {stride} px. Choose one"
-                f" whose stride is a power of two, up to {_CELLS[-1]}."
+                f"The VAE {self._name} has one latent per {stride} px. Choose one whose stride is a power"
+                f" of two, up to {_CELLS[-1]}."
             )
-        _place(self.model, device, self.dtype)
+        self._warned = False
+        self._place(torch.device(device), dtype, batch)
+
+    def to(self, device: str | torch.device) -> Self:
+        if torch.device(device) != self.device:
+            self._place(torch.device(device), None, None)
+        return self
+
+    def _place(self, device: torch.device, dtype: torch.dtype | None, batch: int | None) -> None:
+        self.device = device
+        self.dtype = dtype or fastest_dtype(device)
+        self.batch = batch or (1 if device.type == "cpu" else GPU_BATCH)
+        self._shift, self._scale = self._shift.to(device), self._scale.to(device)
         self._fills: dict[bytes, Tensor] = {}
+        self.model.load_state_dict(self._weights, assign=True)
+        # torch's own method: diffusers' override warns of every cast.
+        torch.nn.Module.to(self.model, device, self.dtype)
+        for module in self.model.modules():
+            if isinstance(module, torch.nn.Conv2d | torch.nn.Conv3d):
+                layout = torch.channels_last if module.weight.ndim == 4 else torch.channels_last_3d
+                module.weight.data = module.weight.data.to(memory_format=layout)
 
     def encode(self, pixels: NDArray[np.uint8], mask: NDArray[np.bool_]) -> NDArray[np.float16]:
         """Pixels [H, W, 3] and mask [rows, cols] -> the kept cells' latents [L, D], raster order.
@@ -137,7 +147,13 @@ class DiffusersVae:
                     " Use fewer --workers, or free the device."
                 )
             batch //= 2
-            logger.info("Out of memory on %s: trying %d tiles at a time.", self.device, batch)
+            if not self._warned:
+                self._warned = True
+                logger.warning(
+                    "The VAE ran out of memory on %s, and takes smaller batches where it must. Those"
+                    " round differently: for latents that repeat bit for bit, use fewer --workers.",
+                    self.device,
+                )
 
     @torch.no_grad()
     def _encode_batch(self, tiles: Tensor, batch: int) -> Tensor:
@@ -175,10 +191,10 @@ class DiffusersVae:
     def _probe(self) -> tuple[int, int]:
         """(stride, channels) of the raw latents, found by trial: configs do not state them."""
         image = torch.ones(1, 3, _PROBE, _PROBE)
-        problem = f"The VAE {self._found.hub or self._found.folder} does not take and give RGB"
+        problem = f"The VAE {self._name} does not take and give RGB"
         try:
             raw = raw_encode(self.model, image)
-            decoded = raw_decode(self.model, (raw - self._shift.cpu()) * self._scale.cpu())
+            decoded = raw_decode(self.model, (raw - self._shift) * self._scale)
         except (RuntimeError, ValueError) as error:
             cause = str(error).partition("\n")[0]
             raise VaeError(f"{problem} ({cause}). Choose another, or mend its config.") from error
@@ -192,20 +208,8 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         native = torch.cuda.get_device_capability(device)[0] >= 8
     else:
-        native = device.type == "cpu" and any(
-            torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16")
-        )
+        native = device.type == "cpu" and cpu_has_bf16()
     return torch.bfloat16 if native else torch.float32
-
-
-def _place(model: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    # torch's own method: diffusers' override warns of every cast.
-    torch.nn.Module.to(model, device, dtype)
-    for module in model.modules():
-        if isinstance(module, torch.nn.Conv2d):
-            module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
-        elif isinstance(module, torch.nn.Conv3d):
-            module.weight.data = module.weight.data.to(memory_format=torch.channels_last_3d)
 
 
 def _is_out_of_memory(error: RuntimeError) -> bool:

@@ -1,4 +1,5 @@
 import json
+import shutil
 from types import SimpleNamespace
 
 import diffusers
@@ -247,3 +248,13 @@ def test_a_missing_shard_of_the_weights_is_refused(tmp_path):
 def test_a_vae_that_cannot_take_pages_is_refused(shape, changes, message, tmp_path):
     with pytest.raises(VaeError, match=message):
         load(shape, tmp_path, **changes)
+
+
+def test_moving_needs_no_files_and_undoes_rounding(tmp_path):
+    moved, tile = load("kl", tmp_path / "b", torch.bfloat16), page()
+    shutil.rmtree(tmp_path / "b")
+    assert moved.to("cpu:0") is moved
+    mask = full_mask(moved, tile)
+    expected = load("kl", tmp_path / "c", moved.dtype).encode(tile, mask)
+    assert np.array_equal(moved.encode(tile, mask), expected)
+    assert not any(weight.requires_grad for weight in moved.model.parameters())
