@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -45,17 +45,16 @@ def labelled_shards(dataset: Dataset) -> list[Shard]:
 def new_paths(shards: Sequence[Shard], published: Sequence[Shard]) -> list[str]:
     """Places in folders that the published card does not name, so that no reader sees these shards early.
 
-    They depend on nothing but the arguments, so a push that is run again finds its own files.
+    A file's name stands for its pages and their labels, so a push that is run again knows its own files.
     """
     used = (_NUMBERED.match(shard.files[0].name) for shard in published)
     first = max((int(match[1]) + 1 for match in used if match), default=0)
-    return [f"data/{first + n // FOLDER_SHARDS:05}/{shard.name}.parquet" for n, shard in enumerate(shards)]
+    names = (hashlib.sha256(f"{shard.name} {shard.labels}".encode()).hexdigest()[:20] for shard in shards)
+    return [f"data/{first + n // FOLDER_SHARDS:05}/{name}.parquet" for n, name in enumerate(names)]
 
 
-def as_parquet(
-    dataset: Dataset, shards: Sequence[Shard], paths: Sequence[str]
-) -> Iterator[tuple[Shard, bytes]]:
-    """Each shard's record at its new path, and its bytes. The next is made while the caller sends one."""
+def as_parquet(dataset: Dataset, shards: Mapping[str, Shard]) -> Iterator[tuple[Shard, bytes]]:
+    """For shards by new path, each one's record and bytes. The next is made while the caller sends one."""
     read = shard_reader(dataset)
 
     def export(shard: Shard, path: str) -> tuple[Shard, bytes]:
@@ -67,7 +66,7 @@ def as_parquet(
 
     with ThreadPoolExecutor(1) as thread:
         ahead = None
-        for shard, path in zip(shards, paths, strict=True):
+        for path, shard in shards.items():
             ready, ahead = ahead, thread.submit(export, shard, path)
             if ready:
                 yield ready.result()

@@ -26,7 +26,7 @@ def read_published(repository: Repository, dataset: Dataset, replace: bool) -> P
     if not names:
         return Published()
     store = HubStore(f"hf://datasets/{repository.name}@{repository.head or 'main'}", pin=False)
-    card = store.read(CARD).decode(errors="replace") if CARD in names else ""
+    card = store.read(CARD).decode("utf-8-sig", "replace") if CARD in names else ""
     manifest = _manifest(repository.name, store) if MANIFEST in names else None
     if manifest and manifest.tables and manifest.format == "hf":
         try:

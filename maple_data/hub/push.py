@@ -1,6 +1,7 @@
 """Pushing a dataset: check everything, upload what the hub lacks, then publish it in one commit."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 import re
@@ -15,6 +16,7 @@ from maple_data.dataset import DamagedDataset, Dataset, verify
 from maple_data.dataset.card import CARD
 from maple_data.dataset.hub_retry import describe, status_of
 from maple_data.dataset.manifest import MANIFEST
+from maple_data.dataset.store import StoredFile
 from maple_data.dataset.tables import Shard
 from maple_data.hub import export
 from maple_data.hub.card import hub_card, split_card, unfinished_card
@@ -147,7 +149,7 @@ def _transfer(
 def _send_shards(
     repository: Repository, local: Dataset, published: Published, commits: Commits, label: str
 ) -> list[Shard]:
-    """Every shard's record on the hub. One that is published, with the same labels, is not even read."""
+    """Every shard's record on the hub. One that is already there, with the same labels, is not read."""
     shards = export.labelled_shards(local)
     there = {
         (shard.name, shard.labels): shard
@@ -155,8 +157,17 @@ def _send_shards(
         if repository.has_recorded(shard.files[0])
     }
     new = [shard for shard in shards if (shard.name, shard.labels) not in there]
-    with progress(label, sum(shard.rows for shard in new), "pages") as meter:
-        for shard, content in export.as_parquet(local, new, export.new_paths(new, published.shards)):
+    unsent = {}
+    for shard, path in zip(new, export.new_paths(new, published.shards), strict=True):
+        entry = repository.files.get(path)
+        if entry and entry.lfs:  # An interrupted push got this far.
+            record = StoredFile(path, entry.size, entry.lfs.sha256)
+            there[shard.name, shard.labels] = dataclasses.replace(shard, files=(record,))
+        else:
+            unsent[path] = shard
+    done = len(local) - sum(shard.rows for shard in unsent.values())
+    with progress(label, len(local), "pages", done) as meter:
+        for shard, content in export.as_parquet(local, unsent):
             commits.add(shard.files[0].name, content)
             there[shard.name, shard.labels] = shard
             meter.advance(shard.rows)

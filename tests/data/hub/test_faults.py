@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from maple_data import open_dataset
@@ -125,3 +128,23 @@ def test_a_commit_by_someone_else_meanwhile_is_not_overwritten(hub, make_dataset
     with pytest.raises(HubError, match="Someone else changed"):
         push(make_dataset(1), REPO)
     assert set(hub.dataset(REPO).files) == {"rival.txt"}
+
+
+COUNT_ROWS = """
+import sys, datasets
+datasets.config.USE_PARQUET_EXPORT = False
+for revision in sys.argv[2:]:
+    try:
+        rows = datasets.load_dataset(sys.argv[1], split="train", revision=revision, streaming=True)
+        print(sum(1 for _ in rows))
+    except FileNotFoundError:
+        print("nothing")
+"""
+
+
+def test_load_dataset_itself_sees_no_part_at_any_commit(hub, make_dataset, small_limits):
+    push(make_dataset(8), REPO)
+    push(make_dataset(5, name="new", first=8), REPO, replace=True)
+    command = [sys.executable, "-c", COUNT_ROWS, REPO, *hub.dataset(REPO).commits]
+    seen = subprocess.check_output(command, env=hub.environment() | {"USE_TORCH": "0"}, text=True).split()
+    assert seen == ["nothing", "nothing", "16", "16", "10", "10"]
