@@ -14,7 +14,7 @@ from maple_data.dataset import Dataset
 from maple_data.dataset.tables import PRIMARY, WRITTEN
 from maple_data.vae import TILE
 
-EXAMPLES = 8
+EXAMPLES = 20
 _MOST_BINS = 25
 
 
