@@ -50,7 +50,7 @@ def raw_decode(model: Model, latents: Tensor) -> Tensor:
 def normalisation(model: Model) -> tuple[Tensor, Tensor]:
     """(shift, scale), each [C or 1, 1, 1]: the family's pipeline uses (z - shift) * scale."""
     config = model.config
-    factor = config.get("scaling_factor") or 1.0
+    factor = 1.0 if config.get("scaling_factor") is None else config.scaling_factor
     if type(model).__name__ == "AutoencoderKLFlux2":
         shift = model.bn.running_mean.clone()
         scale = (model.bn.running_var + config.batch_norm_eps).rsqrt()

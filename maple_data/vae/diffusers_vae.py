@@ -47,7 +47,12 @@ class DiffusersVae:
         self.model = load_model(found)
         # Kept in fp32 on the CPU, since weights rounded to bf16 for one device are wrong for the next.
         self._weights = self.model.state_dict()
-        self._shift, self._scale = normalisation(self.model)
+        try:
+            self._shift, self._scale = normalisation(self.model)
+        except (TypeError, ValueError) as error:
+            raise VaeError(
+                f"The VAE {self._name} has a scale or shift that is not a number: mend its config."
+            ) from error
         stride, width = self._probe()
         self._fold = max(1, _CELLS[0] // stride)
         self.cell = stride * self._fold

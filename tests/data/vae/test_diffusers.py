@@ -10,7 +10,10 @@ from safetensors.torch import load_file, save_file
 
 from maple_data.vae import NonFiniteLatents, VaeError, decode_page, load_vae, locate_vae
 from maple_data.vae.diffusers_vae import DiffusersVae
+from maple_train.config import TrainConfig
+from maple_train.training.run import train
 from tests.diffusers_models import FAMILIES, save_tiny_vae, tiny_vae
+from tests.train import tiny
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 
@@ -224,6 +227,7 @@ def test_attention_weights_load_under_their_old_names(tmp_path):
         ({"mid_block_add_attention": False}, "not in the model"),
         ({"down_block_types": ["Nonsense"] * 4}, "cannot be loaded"),
         ({"latents_mean": [0, 0], "latents_std": [1, 1]}, "mend its config"),
+        ({"scaling_factor": "n/a"}, "not a number"),
         ({"_class_name": "AutoencoderTiny"}, "must come from the same model"),
     ],
 )
@@ -258,3 +262,20 @@ def test_moving_needs_no_files_and_undoes_rounding(tmp_path):
     expected = load("kl", tmp_path / "c", moved.dtype).encode(tile, mask)
     assert np.array_equal(moved.encode(tile, mask), expected)
     assert not any(weight.requires_grad for weight in moved.model.parameters())
+
+
+@pytest.mark.parametrize("shape", FAMILIES)
+def test_the_trainer_takes_a_step_with_the_pixel_loss(shape, tmp_path):
+    vae = save_tiny_vae(shape, tmp_path / "vae")
+    dataset = tiny.save_dataset(tmp_path / "pages", documents=2, pages=1, vae=vae)
+    sections = {
+        "stages": [{"kind": "warmup", "steps": 1}],
+        "objective": {"pixel_tiles": 1},
+        "data": {"cache": str(tmp_path / "cache")},
+    }
+    values = tiny.settings(tiny.save_llm("llama", tmp_path / "llm"), dataset, tmp_path / "run", **sections)
+    run = train(TrainConfig.model_validate(values)).output
+    lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    (step,) = (line for line in lines if line["event"] == "train")
+    assert 0 < step["loss_pix"] < np.inf
+    assert 0 < step["grad_norm"] < np.inf
