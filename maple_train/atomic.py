@@ -39,6 +39,8 @@ def commit_folder(path: Path) -> None:
     """Make the prepared folder `path`, in place of any that is there."""
     partial = partial_path(path)
     for item in (*partial.rglob("*"), partial):
+        if item.suffix == ".safetensors":  # The library makes them private, whatever the umask.
+            item.chmod(partial.stat().st_mode & 0o666)
         sync(item)
     remove_folder(path)
     partial.rename(path)

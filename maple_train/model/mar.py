@@ -1,4 +1,9 @@
-"""The transformer stack that serves as both f_MAR and g_MAR."""
+"""The transformer stack that serves as both f_MAR and g_MAR.
+
+A stack starts out able to look along a line of type. Half of its width begins as a code of the cell's row and
+column and the other half holds content; some heads attend within the row, and others to near cells. From
+random weights the loss sits on a plateau until attention has found that by itself. All of it stays trainable.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -7,6 +12,9 @@ from maple_train.data.page_layout import BUFFERS
 from maple_train.data.sequences import Groups, Sequences
 from maple_train.model.attention import packed_attention
 from maple_train.model.positions import sinusoid
+
+_FOCUS = 14
+"""A new head's attention logit between two tokens at the same place."""
 
 
 class Block(nn.Module):
@@ -19,28 +27,51 @@ class Block(nn.Module):
         self.mlp = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
-        # With keys that start as the queries, each token first attends to its neighbours, whose positions
-        # resemble its own. Finding that from random weights takes thousands of steps.
-        with torch.no_grad():
-            nn.init.normal_(self.qkv.weight[:width], std=1.2 * width**-0.5)
-            self.qkv.weight[width : 2 * width] = self.qkv.weight[:width]
 
     def forward(self, x: Tensor, sequences: Sequences) -> Tensor:
         query, key, value = self.qkv(self.norm(x)).unflatten(1, (3, self.heads, -1)).unbind(1)
         x = x + self.out(packed_attention(query, key, value, sequences, self.causal).flatten(1))
         return x + self.mlp(x)
 
+    @torch.no_grad()
+    def attend_by_place(self, copy: float) -> None:
+        """Make queries and keys read the position code. The row's heads add `copy` times its mean content."""
+        width = self.out.in_features
+        size, half = width // self.heads, width // 2
+        for weight in (self.qkv.weight, self.out.weight, self.mlp.get_parameter("3.weight")):
+            weight *= 0.3
+        self.qkv.bias.zero_()
+        query, key, value = self.qkv.weight.split(width)
+        for head in range(self.heads - 1):  # The last starts by attending to all, the buffers included.
+            span = width // 4 if head < self.heads / 2 else half  # The row's code, or the column's too.
+            count = min(size, span)
+            reads = torch.zeros(size, width)
+            reads[torch.arange(count), torch.arange(count) * span // count] = (
+                _FOCUS * size**0.5 / count
+            ) ** 0.5
+            query[head * size : (head + 1) * size] += reads
+            key[head * size : (head + 1) * size] += reads
+        if copy:
+            value[:half, half:] += torch.eye(half)
+            self.out.weight[half:, :half] += copy * torch.eye(half)
+
 
 class MarStack(nn.Module):
-    def __init__(self, width: int, heads: int, layers: int, tile_side: int, causal: bool) -> None:
-        """`tile_side` is in cells. The rows of `slots` after the cells' are the buffer tokens."""
+    def __init__(
+        self, width: int, heads: int, layers: int, tile_side: int, causal: bool, fills: bool
+    ) -> None:
+        """`tile_side` is in cells. With `fills`, tokens start out taking on the content of their row."""
         super().__init__()
-        self.slots = nn.Embedding(tile_side**2 + BUFFERS, width)
-        self.blocks = nn.ModuleList(Block(width, heads, causal) for _ in range(layers))
+        self.slots = nn.Embedding(tile_side**2 + BUFFERS, width)  # The last rows are the buffer tokens.
+        blocks = [Block(width, heads, causal) for _ in range(layers)]
+        self.blocks = nn.ModuleList(blocks)
         self.norm = nn.LayerNorm(width)
+        for depth, block in enumerate(blocks):
+            block.attend_by_place(copy=float(fills and depth < 2))
         with torch.no_grad():
             grid = torch.cartesian_prod(torch.arange(tile_side), torch.arange(tile_side))
-            self.slots.weight[: tile_side**2] = 2**0.5 * sinusoid(grid, width // 2, 1.5, 0.1).flatten(1)
+            code = 2**0.5 * sinusoid(grid, width // 4, 3, 0.2).flatten(1)
+            self.slots.weight[: tile_side**2] = nn.functional.pad(code, (0, width // 2))
 
     def forward(self, x: Tensor, slot: Tensor, groups: Groups) -> Tensor:
         """[n, width] from `x` [n, width], with attention inside each group and none between them."""

@@ -30,13 +30,18 @@ class VisualModules(nn.Module):
         self.space, self.causal = space, causal
         width, side = shape.width, TILE // space.cell
         self.embed = nn.Linear(space.channels, width)
-        self.f_mar = MarStack(width, shape.heads, shape.encoder_layers, side, causal)
+        self.f_mar = MarStack(width, shape.heads, shape.encoder_layers, side, causal, fills=False)
         self.w_in = nn.Linear(width, llm_in, bias=False)
         self.w_out = nn.Linear(llm_out, width, bias=False)
         self.mask_vector = nn.Parameter(0.02 * torch.randn(width))
-        self.g_mar = MarStack(width, shape.heads, shape.decoder_layers, side, causal)
+        self.g_mar = MarStack(width, shape.heads, shape.decoder_layers, side, causal, fills=True)
         self.head = DiffusionHead(space.channels, width, shape.head_width, shape.head_layers)
         nn.init.normal_(self.w_in.weight, std=width**-0.5)
+        nn.init.normal_(self.w_out.weight, std=0.2 * llm_out**-0.5)
+        # Content starts in the half of the width that the stacks' position code leaves free.
+        nn.init.zeros_(self.embed.bias)
+        nn.init.zeros_(self.embed.weight[: width // 2])
+        nn.init.normal_(self.embed.weight[width // 2 :], std=space.channels**-0.5)
         self.register_buffer("latent_mean", torch.zeros(space.channels))
         self.register_buffer("latent_std", torch.ones(space.channels))
         self.register_buffer("embedding_size", torch.ones(()))

@@ -1,0 +1,3 @@
+extends: [maple.yaml, ../qwen2.5-1.5b/tp-sft.yaml]
+output: runs/internlm2-1.8b/tp-sft
+model: {start_from: runs/internlm2-1.8b/tp}

@@ -1,0 +1,2 @@
+extends: [maple.yaml, ../qwen2.5-1.5b/tp.yaml]
+output: runs/internlm2-1.8b/tp

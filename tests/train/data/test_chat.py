@@ -1,0 +1,112 @@
+import itertools
+import json
+
+import pytest
+
+from maple_core.errors import MapleError, UsageError
+from maple_train.data.chat import ensure_chat_template, tokenise_chat
+from maple_train.data.inputs import open_inputs
+from maple_train.data.sources import Record
+from tests.train import tiny
+
+CHATML = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content | trim }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+# Reasoning models' templates write the last answer differently from the earlier ones.
+REWRITING = CHATML.replace(
+    "{{ m.content", "{{ '<think></think>' if loop.last and m.role == 'assistant' }}{{ m.content"
+)
+TURNS = [
+    ("system", "be brief"),
+    ("user", "the sum?"),
+    ("assistant", "the sum"),
+    ("user", "and?"),
+    ("assistant", "a"),
+]
+CHAT = {"messages": [{"role": role, "content": content} for role, content in TURNS]}
+
+
+def scored_text(row, template=CHATML, field=None):
+    """The whole text, and each run of scored tokens."""
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_tokens(["<|start|>", "<|end|>"], special_tokens=True)
+    tokenizer.chat_template = template
+    ensure_chat_template(tokenizer)
+    ids, scored = tokenise_chat(tokenizer, Record(row, "rows.jsonl, line 7"), field)
+    runs = itertools.groupby(zip(ids, scored, strict=True), key=lambda pair: pair[1])
+    return tokenizer.decode(ids), [
+        tokenizer.decode([token for token, _ in run]) for is_scored, run in runs if is_scored
+    ]
+
+
+@pytest.mark.parametrize(
+    ("template", "answers"),
+    [
+        (CHATML, ["the sum<|end|>", "a<|end|>"]),
+        (REWRITING, ["the sum<|end|>", "<think></think>a<|end|>"]),
+        (None, ["the sum<|endoftext|>", "a<|endoftext|>"]),
+    ],
+)
+def test_only_the_answers_and_their_end_marks_are_scored(template, answers):
+    assert scored_text(CHAT, template)[1] == answers
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "1+1?", "answer": "2"},
+        {"Question": "1+1?", "Answer": 2, "messages": None},
+        {"problem": "1+1?", "solution": "2", "answer": "not this"},
+        {"instruction": "1+1?", "input": "", "output": "2"},
+        {
+            "prompt": [{"role": "user", "content": "1+1?"}],
+            "completion": [{"role": "assistant", "content": "2"}],
+        },
+        {"conversations": [{"from": "human", "value": "1+1?"}, {"from": "gpt", "value": "2"}]},
+        {
+            "messages": json.dumps(
+                [{"role": "user", "content": [{"text": "1+1?"}]}, {"role": "assistant", "content": "2"}]
+            )
+        },
+    ],
+)
+def test_the_usual_forms_of_a_row_read_the_same(row):
+    assert scored_text(row) == ("<|start|>user\n1+1?<|end|>\n<|start|>assistant\n2<|end|>\n", ["2<|end|>"])
+
+
+def test_field_names_the_answers_column():
+    assert scored_text({"problem": "1+1?", "solution": "long", "short": "2"}, field="short")[1] == [
+        "2<|end|>"
+    ]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"text": "no chat"},
+        {"prompt": "unanswered", "answer": " "},
+        {"messages": [{"role": "user", "content": "unanswered"}]},
+        {"messages": [{"role": "user", "content": "x"}, {"content": "y"}]},
+        {"messages": "plain text"},
+        {"prompt": {"nested": 1}, "answer": "x"},
+    ],
+)
+def test_a_row_that_cannot_be_learned_from_names_its_file_and_line(row):
+    with pytest.raises(MapleError, match=r"rows\.jsonl, line 7"):
+        scored_text(row)
+
+
+def test_rows_longer_than_a_sequence_are_counted_and_never_cut(make_config, tmp_path, caplog):
+    rows = [{"prompt": "the", "answer": tiny.sentence(0, words)} for words in (2, 200, 3)]
+    config = make_config(
+        data={"sft": tiny.save_rows(tmp_path / "rows.jsonl", rows)}, validation={"fraction": 0}
+    )
+    (pool,) = open_inputs(config, tiny.make_tokenizer(), tiny.VOCABULARY, 100, {}).training["sft"].pools
+    assert pool.document.tolist() == [0, 2]
+    assert "1 of the 3 rows" in caplog.text
+    only_sft = make_config(
+        data={"sft": tmp_path / "rows.jsonl", "pages": []}, stages=[{"kind": "sft", "steps": 1}]
+    )
+    with pytest.raises(UsageError, match="3 of the 3 rows"):
+        open_inputs(only_sft, tiny.make_tokenizer(), tiny.VOCABULARY, 10, {})

@@ -1,0 +1,89 @@
+"""Comparing runs, and starting them in processes of their own."""
+
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+
+import torch
+from safetensors.torch import load_file
+
+from maple_train.training.folder import open_run, open_snapshot
+from maple_train.training.run import train
+
+_CLOCKED = ("tokens_per_s", "mfu", "memory_gb", "data_wait_s", "seconds")
+# Children are forked from a process that has done the imports, which take longer than these runs.
+_PROCESSES = multiprocessing.get_context("forkserver")
+_PROCESSES.set_forkserver_preload([__name__, "transformers.models.llama.modeling_llama", "zarr"])
+
+
+def lines(output, event="train"):
+    """A run's metrics, without what depends on the clock or the machine."""
+    metrics = open_run(output).metrics()
+    return [
+        {k: v for k, v in line.items() if k not in _CLOCKED}
+        for line in metrics
+        if event in (line["event"], None)
+    ]
+
+
+def weights(source):
+    """What training has changed, at a run's newest step or in one of its snapshots."""
+    files = open_snapshot(source).folder.glob("weights-*")
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def assert_identical(output, reference):
+    assert lines(output) == lines(reference)
+    torch.testing.assert_close(weights(output), weights(reference), rtol=0, atol=0)
+    exported = [load_file(run / "model" / "model.safetensors") for run in (output, reference)]
+    torch.testing.assert_close(*exported, rtol=0, atol=0)
+
+
+def _child(config, environment, interrupt):
+    os.environ.update(environment)
+    if interrupt:
+        number, text, countdown = interrupt
+
+        def watch(event, arguments):
+            nonlocal countdown
+            if event in ("open", "os.rename", "os.link", "os.remove", "os.rmdir") and text in str(
+                arguments[:2]
+            ):
+                countdown -= 1
+                if countdown == 0:
+                    os.kill(os.getpid(), number)
+
+        sys.addaudithook(watch)
+    result = train(config)
+    sys.exit(result.signal and 128 + result.signal)
+
+
+def train_in_processes(config, ranks=None, interrupt=None):
+    """The exit codes of `ranks` processes set up as torchrun does, or of one on its own.
+
+    `interrupt` is (signal, text, n): the last rank gets that signal just before its nth operation on a file
+    with `text` in its path.
+    """
+    environments = [{}]
+    if ranks:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+        environments = [shared | {"WORLD_SIZE": str(ranks), "RANK": str(rank)} for rank in range(ranks)]
+    children = [
+        _PROCESSES.Process(
+            target=_child, args=(config, os.environ | own, own is environments[-1] and interrupt)
+        )
+        for own in environments
+    ]
+    try:
+        for child in children:
+            child.start()
+        for child in children:
+            child.join(300)
+        return [child.exitcode for child in children]
+    finally:
+        for child in children:
+            if child.is_alive():
+                os.kill(child.pid, signal.SIGKILL)

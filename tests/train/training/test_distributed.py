@@ -1,0 +1,87 @@
+"""Two real processes on loopback. Their losses must match one process's to a relative 1e-5."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+import yaml
+
+from maple_train.training.folder import open_run
+from maple_train.training.run import train
+from tests.train import runs
+
+
+def assert_matches(output, reference):
+    for line, expected in zip(runs.lines(output, None), runs.lines(reference, None), strict=True):
+        assert line == pytest.approx(expected, rel=1e-5)
+    # Where a gradient is all rounding error, as a key's bias has, Adam steps in the direction of that error.
+    torch.testing.assert_close(runs.weights(output), runs.weights(reference), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_two_processes_match_one_and_resume_bit_for_bit(make_config, trained_run, tmp_path, parallel):
+    settings = {
+        "runtime": {"parallel": parallel},
+        "batch": {"micro_tokens": 70},
+        "validation": {"samples": 1},
+    }
+    unbroken, broken = make_config(tmp_path / "unbroken", **settings), make_config(**settings)
+    assert runs.train_in_processes(unbroken, ranks=2) == [0, 0]
+    assert_matches(unbroken.output, trained_run)
+
+    # Only the second rank is told to stop.
+    assert runs.train_in_processes(broken, 2, (signal.SIGTERM, "step-00000002/progress.json", 1)) == [
+        143,
+        143,
+    ]
+    assert open_run(broken.output).latest_checkpoint().step == 3
+    assert runs.train_in_processes(broken, ranks=2) == [0, 0]
+    runs.assert_identical(broken.output, unbroken.output)
+
+
+def test_a_run_may_change_its_number_of_processes_at_every_resume(make_config, trained_run):
+    for steps, ranks, parallel in ((1, 3, "fsdp"), (2, None, "ddp"), (3, 2, "ddp"), (4, 2, "fsdp")):
+        stages = [{"kind": "warmup", "steps": 2}, {"kind": "joint", "steps": steps}]
+        config = make_config(stages=stages, runtime={"parallel": parallel})
+        assert set(runs.train_in_processes(config, ranks)) == {0}
+    for line, expected in zip(runs.lines(config.output), runs.lines(trained_run), strict=True):
+        assert line == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(("parallel", "lora"), [("ddp", None), ("fsdp", None), ("fsdp", {"rank": 2})])
+def test_a_rank_with_no_sample_of_its_own_changes_nothing(make_config, tiny_qwen2, tmp_path, parallel, lora):
+    (tmp_path / "book.txt").write_text("the sum of a page " * 300)
+    settings = {
+        "model": {"llm": tiny_qwen2, "lora": lora},
+        "data": {"text": tmp_path / "book.txt"},
+        "batch": {"tokens": 40},  # One sequence a step.
+        "runtime": {"parallel": parallel, "activation_checkpointing": True},
+    }
+    assert runs.train_in_processes(make_config(**settings), ranks=2) == [0, 0]
+    assert_matches(tmp_path / "run", train(make_config(tmp_path / "alone", **settings)).output)
+
+
+def test_under_torchrun_the_same_config_prints_one_result(make_config, trained_run, tmp_path):
+    (tmp_path / "c.yaml").write_text(yaml.safe_dump(make_config().model_dump(mode="json")))
+    # With a file to meet in, torchrun itself opens no port.
+    meeting = [
+        "--rdzv-backend=c10d",
+        "--rdzv-conf=store_type=file",
+        f"--rdzv-endpoint={tmp_path / 'meeting'}",
+    ]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    done = subprocess.run(
+        [*torchrun, *meeting, "-m", "maple_train", "run", str(tmp_path / "c.yaml"), "--json"],
+        env=os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["finished"]
+    assert done.stderr.count("step 6  joint  held out") == 1
+    assert_matches(tmp_path / "run", trained_run)
