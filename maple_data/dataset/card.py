@@ -74,11 +74,10 @@ def card_text(manifest: Manifest, hub_name: str | None = None) -> str:
         "## Loading",
     ]
     location = f"hf://datasets/{hub_name}" if hub_name else "PATH"
+    if not hub_name:
+        parts.append("Put this folder's path in place of `PATH`.")
     if manifest.format == "hf":
-        parts += [
-            _plain_example(hub_name or "PATH", vae.channels),
-            "Leave out `streaming=True` to download it.",
-        ]
+        parts += [_plain_example(hub_name or "PATH", vae.channels), "It also loads without `streaming=True`."]
     parts += [
         "With the `maple-pretrain` package, which can also decode a page and train on the dataset:",
         f'```python\nfrom maple_data import open_dataset\n\ndataset = open_dataset("{location}")\n'

@@ -57,6 +57,13 @@ def test_no_message_holds_a_signed_url(hub, make_dataset, caplog, monkeypatch):
     assert SIGNATURE not in caplog.text + str(caught.value)
 
 
+def test_a_slow_push_commits_as_it_goes(hub, make_dataset, monkeypatch):
+    monkeypatch.setattr(commits, "_COMMIT_SECONDS", -1)
+    dataset = make_dataset()
+    assert push(dataset, REPO).commits == 3
+    assert_no_commit_shows_a_part(hub, rows(dataset))
+
+
 def test_more_shards_than_fit_in_a_commit(hub, make_dataset):
     dataset = make_dataset(105)
     assert push(dataset, REPO).commits == 2
