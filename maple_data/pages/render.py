@@ -48,8 +48,8 @@ def render_page(page: pymupdf.Page | pymupdf.DisplayList, max_tiles: int = MAX_T
     box = page.rect
     width, height = fitted_size(box.width, box.height, max_tiles)
     # Each axis fills its whole pixels. One scale for both would leave a part-covered last row or
-    # column, which on a dark page is a bright hairline.
-    matrix = pymupdf.Matrix(width / box.width, height / box.height)
+    # column, which on a dark page is a bright hairline. So would falling short by a rounding error.
+    matrix = pymupdf.Matrix((width + 4e-4) / box.width, (height + 4e-4) / box.height)
     pixmap = page.get_pixmap(matrix=matrix, colorspace=pymupdf.csRGB, alpha=False)
     samples = np.frombuffer(pixmap.samples_mv, np.uint8).reshape(pixmap.height, pixmap.width, 3)
     return pad_to_tiles(samples[:height, :width])

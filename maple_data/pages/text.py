@@ -15,7 +15,7 @@ _PRESENTATION_FORMS = re.compile("[\ufb00-\ufdff\ufe70-\ufefc]+")
 _UNREADABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 # TeX draws an accent as a glyph of its own, before its letter. The ASCII ` ^ ~ are left alone:
-# they are far more often code or quotation marks.
+# they are far more often code or quotation marks. So is an acute typed for an apostrophe.
 _ACCENTS = dict(
     zip(
         "¨´ˆ˜¯˘˙˚˝ˇ¸˛",
@@ -23,7 +23,7 @@ _ACCENTS = dict(
         strict=True,
     )
 )
-_LOOSE_ACCENT = re.compile(f"([{''.join(_ACCENTS)}])([^\\W\\d_])")
+_LOOSE_ACCENT = re.compile(f"([{''.join(_ACCENTS)}])(?!(?<=´)(?:[stdm]|ll|re|ve)\\b)([^\\W\\d_])")
 _DOTTED = {"\u0131": "i", "\u0237": "j"}
 # It also strikes a relation through before drawing it, as in "not equal".
 _LOOSE_NEGATION = re.compile("(?<![=∈∋≡⊂⊃⊆⊇<>≤≥∼≃≅≈∃])\u0338 ?([=∈∋≡⊂⊃⊆⊇<>≤≥∼≃≅≈∃])")

@@ -23,6 +23,7 @@ FORMAT_VERSION = 1
 # Matrix kernels are chosen by shape and round differently, so every call has the same shape.
 # Colour cells are few on most pages, and a smaller chunk wastes less on padding.
 _GREY_CHUNK, _COLOUR_CHUNK, _GPU_CHUNK = 192, 96, 2048
+_SAME_PIXEL = np.arange(1, 3 * AREA) % 3 > 0
 
 
 class PageVae:
@@ -60,11 +61,10 @@ class PageVae:
 
     def encode_cells(self, cells: NDArray[np.uint8]) -> NDArray[np.float16]:
         """Latents [N, D] of RGB cells [N, 16, 16, 3]. Each depends on its own cell alone."""
-        planes = split_channels(cells)
-        grey = is_grey(planes)
+        grey, pixels = _is_grey(cells), cells.reshape(-1, AREA, 3)
         latents = np.empty((len(cells), self.channels), np.float16)
-        latents[grey] = self._run(self._encoders.encode_grey, planes[grey, 0], _GREY_CHUNK)
-        latents[~grey] = self._run(self._encoders.encode_colour, planes[~grey], _COLOUR_CHUNK)
+        latents[grey] = self._run(self._encoders.encode_grey, pixels[grey, :, 0], _GREY_CHUNK)
+        latents[~grey] = self._run(self._encoders.encode_colour, pixels[~grey].swapaxes(1, 2), _COLOUR_CHUNK)
         if not np.isfinite(latents).all():
             raise NonFiniteLatents(
                 "The page VAE gave latents that are not finite. Its weights are damaged or its "
@@ -76,7 +76,7 @@ class PageVae:
         self, latents: Tensor, pos_2d: Tensor | None = None, background: Tensor | None = None
     ) -> Tensor:
         """[L, D] -> [L, 3, 16, 16] in [-1, 1]. A cell's place and surroundings play no part."""
-        ink: Tensor = self.network.decoder(latents.to(self.device, torch.float32))
+        ink: Tensor = self.network.decoder(latents.float().to(self.device))
         return (1 - 2 * ink.clamp(0, 1)).unflatten(2, (CELL, CELL))
 
     def _run(
@@ -107,14 +107,12 @@ def cut_cells(pixels: NDArray[np.uint8], mask: NDArray[np.bool_]) -> NDArray[np.
     return pixels.reshape(rows, CELL, columns, CELL * 3)[row, :, column].reshape(-1, CELL, CELL, 3)
 
 
-def split_channels(cells: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """[N, 16, 16, 3] -> [N, 3, AREA]."""
-    return np.ascontiguousarray(cells.reshape(-1, AREA, 3).transpose(0, 2, 1))
-
-
-def is_grey(planes: NDArray[np.uint8]) -> NDArray[np.bool_]:
-    """[N, 3, pixels] -> [N]: whether all three channels are equal throughout."""
-    return np.asarray((planes[:, 1:] == planes[:, :-1]).all(axis=(1, 2)))
+def _is_grey(cells: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    """[N, 16, 16, 3] -> [N]. Comparing each byte with the next is far faster than slicing channels."""
+    values = cells.reshape(-1, 3 * AREA)
+    differs = values[:, 1:] != values[:, :-1]
+    differs &= _SAME_PIXEL
+    return np.asarray(~differs.any(axis=1))
 
 
 def cpu_has_bf16() -> bool:
@@ -157,7 +155,7 @@ def load_network(folder: Path) -> PageNetwork:
         network.load_state_dict({k: value.float() for k, value in weights.items()}, assign=True)
         if not all(value.isfinite().all() for value in network.parameters()):
             raise ValueError("some weights are not finite")
-    except (OSError, ValueError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
+    except (OSError, ValueError, IndexError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
         raise VaeError(
             f"Cannot load the page VAE in {folder}: {' '.join(str(error).split())[:300]}. It needs "
             f"{CONFIG} and {WEIGHTS} as `maple-data fit-vae` wrote them: copy or fit it again."

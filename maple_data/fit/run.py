@@ -1,0 +1,178 @@
+"""Fitting a page VAE to a user's PDFs, from finding them to writing the folder."""
+
+import logging
+import math
+import os
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import fsspec
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from maple_core.errors import MapleError, UsageError
+from maple_data.build.discover import InputFile, find_pdfs, is_url
+from maple_data.fit.generated import BUILT_IN_FONTS
+from maple_data.fit.material import Reader, hold_out
+from maple_data.fit.patches import Patches
+from maple_data.fit.score import inked_cells, mean_psnr
+from maple_data.fit.training import Schedule, train
+from maple_data.vae import load_vae, locate_vae
+from maple_data.vae.locate import PAGE_KIND
+from maple_data.vae.page import CONFIG, WEIGHTS, PageVae, save_network
+from maple_data.vae.page_network import PageNetwork, Shape
+
+log = logging.getLogger(__name__)
+
+MAX_FILES = 500
+"""A larger collection is sampled: a few minutes of training cannot use more."""
+_HELD_OUT_PAGES = 12
+
+
+@dataclass(frozen=True)
+class FitReport:
+    """Scores are the mean PSNR in dB of the inked cells of the held-out pages."""
+
+    out: str
+    before: float
+    after: float
+    improved: bool
+    """If not, `out` holds the weights that training started from."""
+    steps: int
+    files: int
+    """How many were found. At most MAX_FILES are read."""
+    held_out: str
+    """The unit: "documents", "pages", or "nothing" when there is a single page."""
+    held_out_pages: int
+    failed_files: list[dict[str, str]]
+    """The source and reason of each file that could not be read, wholly or in part."""
+
+
+@dataclass(frozen=True)
+class _Material:
+    patches: Patches
+    held_cells: list[NDArray[np.uint8]]
+    held_unit: str
+    failed: list[dict[str, str]]
+
+
+def fit_vae(
+    pdfs: str | Path | Sequence[str | Path],
+    out: str | Path,
+    *,
+    start: str | Path | None = "page",
+    minutes: float = 3,
+    steps: int | None = None,
+    learning_rate: float | None = None,
+    device: str = "cpu",
+    workers: int | None = None,
+    passwords: Sequence[str] = (),
+    seed: int = 0,
+    overwrite: bool = False,
+) -> FitReport:
+    """Fine-tune the page VAE `start` on `pdfs`, or train a new one if it is None, into `out`.
+
+    Training stops after `minutes`, or after `steps` if those come sooner. Pages are rendered in
+    spawned processes, so a script must call this under `if __name__ == "__main__":`.
+    """
+    amounts = {"minutes": minutes, "steps": steps, "learning-rate": learning_rate, "workers": workers}
+    for name, amount in amounts.items():
+        if amount is not None and not 0 < amount < math.inf:
+            raise UsageError(f"--{name} must be a positive number, not {amount}.")
+    files = find_pdfs([pdfs] if isinstance(pdfs, str | Path) else pdfs)
+    torch.manual_seed(seed)
+    vae = _starting_vae(start, device)
+    _claim(Path(out), overwrite)
+
+    cuda = vae.device.type == "cuda"
+    default_rate = (3e-3 if cuda else 1e-3) if start is None else (3e-4 if cuda else 1e-4)
+    schedule = Schedule(60 * minutes, learning_rate or default_rate, 16_384 if cuda else 512, steps)
+    renders = min(math.ceil(minutes * (500 if cuda else 40)), steps or math.inf, 4000)
+    reader = Reader(workers or min(os.cpu_count() or 1, 16 if cuda else 4), tuple(passwords))
+    material = _gather(files, reader, max(int(renders), 4), seed)
+
+    network = vae.network
+    initial = {name: value.clone() for name, value in network.state_dict().items()}
+    before = mean_psnr(vae, material.held_cells)
+    log.info("Before: %.2f dB on %d held-out pages.", before, len(material.held_cells))
+    taken = train(network, material.patches, schedule, vae.device)
+    # Rounded as they will be stored, so that the score is the saved VAE's.
+    after = mean_psnr(PageVae(network.half().float(), device), material.held_cells)
+    if after <= before:
+        network.load_state_dict(initial)
+    save_network(network, Path(out))
+    return FitReport(
+        out=str(out),
+        before=before,
+        after=after,
+        improved=after > before,
+        steps=taken,
+        files=len(files),
+        held_out=material.held_unit,
+        held_out_pages=len(material.held_cells),
+        failed_files=material.failed,
+    )
+
+
+def _starting_vae(start: str | Path | None, device: str) -> PageVae:
+    name = "page" if start is None else start
+    if (kind := locate_vae(name).kind) != PAGE_KIND:
+        raise UsageError(f"{name} is a diffusers {kind}. Only a page VAE can be fine-tuned.")
+    vae = load_vae(name, device)
+    assert isinstance(vae, PageVae)
+    return PageVae(PageNetwork(Shape()), vae.device) if start is None else vae
+
+
+def _claim(out: Path, overwrite: bool) -> None:
+    """Fail now, not after training, if the result cannot be written or would replace a model."""
+    if not overwrite and ((out / CONFIG).exists() or (out / WEIGHTS).exists()):
+        raise UsageError(f"{out} already holds a model. Choose another --out, or pass --overwrite.")
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write to the folder {out}: {error.strerror}. Choose another --out."
+        ) from None
+
+
+def _gather(files: list[InputFile], reader: Reader, renders: int, seed: int) -> _Material:
+    if len(files) > MAX_FILES:
+        log.info("Reading a random %d of the %d files.", MAX_FILES, len(files))
+        files = [files[i] for i in np.random.default_rng(seed).permutation(len(files))[:MAX_FILES]]
+    with tempfile.TemporaryDirectory() as downloads:
+        sources, failed = _local_copies(files, Path(downloads))
+        documents = reader.survey(list(sources))
+        training, held, unit = hold_out(documents, seed)
+        held_cells = [cells for cells in map(inked_cells, reader.pages(held, _HELD_OUT_PAGES)) if len(cells)]
+        patches = reader.patches(training, renders, seed)
+    failed += [{"source": sources[path], "reason": reason} for path, reason in reader.failed.items()]
+    if not len(patches) or not held_cells:
+        problem = "The pages sampled are blank" if documents else "No PDF could be read"
+        reasons = "".join(f"\n  {file['source']}: {file['reason']}" for file in failed[:20])
+        raise MapleError(f"{problem}, so nothing can be fitted or scored. Give other --pdfs.{reasons}")
+    # A share of generated pages keeps the VAE from forgetting what these PDFs do not show.
+    made_up = reader.generated_patches(BUILT_IN_FONTS, training, renders // 10, seed)
+    return _Material(Patches.join([patches, made_up]), held_cells, unit, failed)
+
+
+def _local_copies(files: list[InputFile], folder: Path) -> tuple[dict[str, str], list[dict[str, str]]]:
+    """Local path -> source, with URLs downloaded into `folder`; and the files that cannot be had."""
+    sources, failed = {}, []
+    for number, file in enumerate(files):
+        path, reason = file.path, file.error
+        if is_url(path) and not reason:
+            path = str(folder / f"{number}.pdf")
+            try:
+                filesystem, remote = fsspec.core.url_to_fs(file.path)
+                filesystem.get_file(remote, path)
+            except Exception as error:  # Each back end has errors of its own.
+                reason = f"It cannot be fetched ({type(error).__name__})."
+        if reason:
+            failed.append({"source": file.source, "reason": reason})
+        else:
+            sources[path] = file.source
+    return sources, failed
