@@ -47,6 +47,11 @@ def scores_part(arms: list[Arm]) -> Part:
         if tasks := [task for task, each in scored(arms) if each == metric]:
             rows = [[arm.label, *(_cell(_score(arm, task, metric)) for task in tasks)] for arm in arms]
             part.blocks.append(Table(_CAPTIONS[metric], ["Model", *(SOURCES[t].title for t in tasks)], rows))
+    part.blocks.extend(
+        f"{arm.label} is {arm.result.model}."
+        for arm in arms
+        if not arm.run and arm.result and arm.result.model != arm.label
+    )
     methods = [[score_title(*key), _method(arms, *key)] for key in scored(arms)]
     if methods:
         part.blocks.append(Table("How these were measured", ["Score", "Settings and notes"], methods))
@@ -116,6 +121,12 @@ def differences_part(differences: list[Difference]) -> Part:
             part.blocks.append(Table(caption, header, rows, frozenset(strong)))
     for name, unlike in dict.fromkeys((key[0], ", ".join(d.unlike)) for key, d in found.items() if d.unlike):
         part.blocks.append(f"{name} is not like for like in accuracy: the evaluations differ in {unlike}.")
+    if any(d.low == d.high == 0 for d in differences):
+        part.blocks.append(
+            "An interval of zero width means only that the two models got the same mark on every item, as "
+            "when both get all wrong. Each model's own interval, under Scores, shows how little that may "
+            "settle."
+        )
     part.blocks.append(_forest(differences))
     return part
 
@@ -174,9 +185,9 @@ def costs(arm: Arm) -> list[dict[str, Any]]:
 def costs_part(arms: list[Arm]) -> Part:
     part = Part(
         "What each run used",
-        "Tokens are those that passed through the LLM, with epochs in brackets. Warm-up trains only the "
-        "visual modules; a text baseline has none, so it is listed as the extra that it is. Compute is "
-        "estimated.",
+        "Tokens are those that passed through the LLM, with epochs in brackets. At equal steps, a joint "
+        "run reads less text than a text run. Warm-up trains only the visual modules, and is listed apart "
+        "because a text run has none. FLOPs are estimated.",
     )
     rows = [
         [

@@ -1,6 +1,7 @@
 """Paired differences between models, and what may be said of them."""
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -66,29 +67,46 @@ def difference(model: str, ours: Score, baseline: str, theirs: Score) -> Differe
 
 
 def findings(differences: list[Difference]) -> list[str]:
-    """One plain sentence for each pair of models."""
-    sentences = []
-    for model, baseline in dict.fromkeys((each.model, each.baseline) for each in differences):
-        group = [each for each in differences if (each.model, each.baseline) == (model, baseline)]
-        clear = [each for each in group if each.distinguishable]
-        claims = [
-            f"{word} than {baseline} on {_listed(chosen)}"
-            for word, better in (("better", True), ("worse", False))
-            if (chosen := [each for each in clear if each.better == better])
-        ]
-        if claims:
-            rest = [each for each in group if not each.distinguishable]
-            sentence = f"{model} is {', and '.join(claims)}, by more than noise"
-            sentence += f"; the two are not distinguishable on {_listed(rest)}." if rest else "."
-        else:
-            sentence = f"No difference between {model} and {baseline} is distinguishable from noise."
-        if hints := [each for each in group if each.excludes_zero and not each.distinguishable]:
-            sentence += (
-                f" The interval excludes zero on {_listed(hints)}, but with this few items and this many"
-                " comparisons that may be chance."
-            )
-        sentences.append(sentence)
-    return sentences
+    """A few plain words on each pair of models."""
+    groups: dict[tuple[str, str], list[Difference]] = {}
+    for each in differences:
+        groups.setdefault((each.model, each.baseline), []).append(each)
+    return [" ".join([_verdict(group), *_cautions(group, groups)]) for group in groups.values()]
+
+
+def _verdict(group: list[Difference]) -> str:
+    model, baseline = group[0].model, group[0].baseline
+    claims = [
+        f"{word} than {baseline} by {', '.join(map(_size, chosen))}"
+        for word, better in (("better", True), ("worse", False))
+        if (chosen := [each for each in group if each.distinguishable and each.better == better])
+    ]
+    if not claims:
+        return f"No difference between {model} and {baseline} is distinguishable from noise."
+    rest = [each for each in group if not each.distinguishable]
+    others = f" They are not distinguishable in {_listed(rest)}." if rest else ""
+    return f"{model} is {', and '.join(claims)}, which is more than noise.{others}"
+
+
+def _cautions(group: list[Difference], groups: dict[tuple[str, str], list[Difference]]) -> Iterator[str]:
+    model, baseline = group[0].model, group[0].baseline
+    wins = {(each.task, each.metric) for each in group if each.distinguishable and each.better}
+    # Text pretraining often falls below the base model, and beating it is then no gain.
+    for shared in (other for first, other in groups if first == model and (baseline, other) in groups):
+        against = [each for each in groups[model, shared] if (each.task, each.metric) in wins]
+        if hollow := [each for each in against if not (each.distinguishable and each.better)]:
+            yield f"But {model} shows no gain over {shared} in {_listed(hollow)}."
+    if hints := [each for each in group if each.excludes_zero and not each.distinguishable]:
+        yield (
+            f"The interval excludes zero for {_listed(hints)}, but with this few items and this many "
+            "comparisons that may be chance."
+        )
+
+
+def _size(each: Difference) -> str:
+    size = abs(each.value)
+    amount = f"{100 * size:.1f} points" if each.metric == "accuracy" else f"{size:.4f} bits per byte"
+    return f"{amount} on {SOURCES[each.task].title}"
 
 
 def _listed(differences: list[Difference]) -> str:

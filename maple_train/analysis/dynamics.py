@@ -175,9 +175,10 @@ def correlation_part(arms: list[Arm]) -> Part:
     part = Part(
         "Loss against score",
         "Each point is a checkpoint. Losses are held-out ones where the run validated, else means over the "
-        "last 20 training batches, and lower loss is to the right, as in the paper. Checkpoints of one run "
-        "are not independent and both axes drift with training, so r describes these points and does not "
-        "show a cause.",
+        "last 20 training batches. Lower loss is to the right, as in the paper; where it goes with a "
+        "better score, r is negative for accuracy and positive for bits per byte. Checkpoints of one run "
+        "are not independent, and both axes drift with training, so r describes these points and shows no "
+        "cause.",
     )
     runs = [arm for arm in arms if arm.run]
     for task, metric in scored(runs):

@@ -63,12 +63,17 @@ def geometry_part(arms: list[Arm], pages: int, device: str) -> Part:
             part.blocks.append(unreadable(arm.label, error))
             continue
         caption = (
-            f"{arm.label}: {len(probes[0]['nearest']):,} patches of {len(sample)} {kind} pages against "
+            f"{arm.label}: {len(probes[0]['nearest']):,} patches of {kind} pages against "
             f"{probes[0]['vocabulary']:,} tokens. Top: t-SNE, coloured by the commonest nearest tokens, the "
             "rest grey. Bottom: each patch's cosine with its nearest token."
         )
         part.blocks.append(
-            Picture(f"geometry-{number}", caption, _draw(probes), {"model": arm.label, "snapshots": probes})
+            Picture(
+                f"geometry-{number}",
+                caption,
+                _draw(arm.label, probes),
+                {"model": arm.label, "snapshots": probes},
+            )
         )
         part.blocks.append(_table(arm.label, probes))
     return part
@@ -94,10 +99,16 @@ def _probe(snapshot: Snapshot, pages: list[Page], device: str) -> dict[str, Any]
         "median_cosine": float(np.median(cosines)),
         "median_cosine_shuffled": float(np.median(by_chance)),
         "histogram": {"edges": _EDGES.round(3).tolist(), "counts": np.histogram(cosines, _EDGES)[0].tolist()},
-        "commonest": [{"id": i, "token": tokenizer.decode([i]), "patches": n} for i, n in commonest],
+        "commonest": [{"id": i, "token": _spelled(tokenizer, i), "patches": n} for i, n in commonest],
         "nearest": ids[nearest].tolist(),
         "tsne": _tsne(patches).astype(float).round(3).tolist(),
     }
+
+
+def _spelled(tokenizer: Any, token: int) -> str:
+    """A token's text, or its vocabulary entry where it is only part of a character."""
+    text = tokenizer.decode([token])
+    return str(tokenizer.convert_ids_to_tokens(token) if "\ufffd" in text else text)
 
 
 def _tsne(patches: np.ndarray) -> np.ndarray:
@@ -113,7 +124,7 @@ def _table(label: str, probes: list[dict[str, Any]]) -> Table:
             f"{probe['stage']}, step {probe['step']}",
             f"{probe['median_cosine']:.3f}",
             f"{probe['median_cosine_shuffled']:.3f}",
-            ", ".join(f"{each['token']!r} {each['patches']}" for each in probe["commonest"]),
+            ", ".join(f"{each['token']!r} ({each['patches']})" for each in probe["commonest"]),
         ]
         for probe in probes
     ]
@@ -122,7 +133,7 @@ def _table(label: str, probes: list[dict[str, Any]]) -> Table:
     )
 
 
-def _draw(probes: list[dict[str, Any]]) -> bytes:
+def _draw(label: str, probes: list[dict[str, Any]]) -> bytes:
     figure, axes = panels(2, len(probes), width=2.5, height=2.7)
     axes[0, 0].get_gridspec().set_height_ratios([2, 1])
     counts = np.array([probe["histogram"]["counts"] for probe in probes])
@@ -146,5 +157,6 @@ def _draw(probes: list[dict[str, Any]]) -> bytes:
         below.set(
             xlim=(min(seen) - 0.01, max(seen) + 0.015), ylim=(0, 1.05 * counts.max()), xlabel="top-1 cosine"
         )
+    figure.suptitle(label, fontweight="bold")
     axes[1, 0].set_ylabel("patches")
     return png(figure)

@@ -9,6 +9,7 @@ from typing import Any
 import matplotlib
 from matplotlib import font_manager
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from PIL import Image
 
 from maple_train.evaluation.benchmarks import SOURCES
@@ -83,7 +84,9 @@ def style() -> Iterator[None]:
 
 def panels(rows: int, columns: int, width: float = 3.6, height: float = 2.8) -> tuple[Figure, Any]:
     """A figure and its [rows, columns] axes, each about `width` by `height` inches."""
-    figure = Figure(figsize=(width * columns + 0.6, height * rows + 0.3), layout="constrained")
+    figure = Figure(
+        figsize=(width * columns + 0.6, height * rows + 0.3), layout=ConstrainedLayoutEngine(h_pad=0.08)
+    )
     return figure, figure.subplots(rows, columns, squeeze=False)
 
 

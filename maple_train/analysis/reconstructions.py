@@ -107,12 +107,13 @@ def _compare(group: list[Arm], count: int, device: str, name: str) -> list[Table
             result = reconstruct(model, vae, page, seed=0)
             truth = np.asarray(result.original if page.image is None else page.image)
             hidden = _pixel_mask(page, np.asarray(result.hidden), vae.cell)
-            images = [] if row else [("masked input", np.asarray(result.masked))]
-            images.append((arm.label, np.asarray(result.sampled)))
-            row += images if row else [("original", truth), *images]
-            images[:-1] = [("hidden cells left blank", _blanked(truth, hidden))] * (len(images) - 1)
             where = {"source": page.source, "page": page.number + 1}
-            numbers += [{"model": label} | where | fidelity(truth, image, hidden) for label, image in images]
+            if not row:
+                row += [("original", truth), ("masked input", np.asarray(result.masked))]
+                blank = fidelity(truth, _blanked(truth, hidden), hidden)
+                numbers.append({"model": "hidden cells left blank", **where, **blank})
+            row.append((arm.label, sampled := np.asarray(result.sampled)))
+            numbers.append({"model": arm.label, **where, **fidelity(truth, sampled, hidden)})
         del model
     original = "decoded true latents" if pages[0].image is None else "pixels"
     rows = [
@@ -122,7 +123,7 @@ def _compare(group: list[Arm], count: int, device: str, name: str) -> list[Table
     header = ["Model", "PSNR, hidden cells", "SSIM, hidden cells", "PSNR, page", "SSIM, page"]
     sources = "; ".join(f"{page.source}, page {page.number + 1}" for page in pages[:_SHOWN_PAGES])
     return [
-        Table(f"Means over {len(pages)} {kind} pages, against their {original}", header, rows),
+        Table(f"Means over {kind} pages (n = {len(pages)}), against their {original}", header, rows),
         Picture(name, f"Each page, then its busiest part enlarged ({sources}).", _draw(views), numbers),
     ]
 
@@ -147,15 +148,17 @@ def _mean(values: list[float | None], key: str) -> str:
 
 def _draw(views: list[list[tuple[str, np.ndarray]]]) -> bytes:
     views = views[:_SHOWN_PAGES]
-    figure, axes = panels(len(views), 2 * len(views[0]), width=2.1, height=2.9)
-    if len(views[0]) > 3:  # too wide for pages and details in one row
-        figure, axes = panels(2 * len(views), len(views[0]), width=2.8, height=3.0)
+    columns = len(views[0])
+    if columns <= 3:  # a page and its detail fit in one row
+        figure, axes = panels(len(views), 2 * columns, width=2.1, height=3.4)
+    else:
+        figure, axes = panels(2 * len(views), columns, width=2.8, height=3.2)
     for row, cells in zip(views, axes.reshape(len(views), 2, -1), strict=True):
         crop = _busiest(row[0][1])
         for (label, image), whole, detail in zip(row, *cells, strict=True):
             for ax, pixels in ((whole, image), (detail, image[crop])):
                 ax.imshow(pixels)
-                ax.set(title=label, xticks=[], yticks=[])
+                ax.set(title=label, xticks=[], yticks=[], anchor="N")
                 ax.spines[:].set(visible=True, color="0.8")
     return png(figure)
 

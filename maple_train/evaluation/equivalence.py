@@ -32,6 +32,10 @@ _REWRITES = [
         (r"(?<!\\)\\[][()!]|\\?\$|\\(?:left|right|[bB]igg?[lr]?|displaystyle)(?![a-zA-Z])", ""),
         (r"(?<!\\)\\[,;: ]|\\q?quad|\s+", " "),
         (r"\\[dtc]frac", r"\\frac"),
+        (r"(?<=\\\\)\[[\d.]+(?:pt|ex|em|mm)\]", ""),
+        (r"^\s*<([^<>,]+)>\s*$", r"\1"),
+        (r"(?<=[)\]]) ?U ?(?=[(\[])", r"\\cup "),
+        (rf"^\(?(\d\w*?)\)?_\{{?(?:{_TEXT}\{{)?(\d+)\}}*$", r"\1_\2"),
         (r"(?i)(:\d\d.{0,9}?[ap])\. ?m\.?", r"\1m"),
         (r"\^\s*\{?\s*\\circ\s*\}?(?: ?[CF]\b)?|\\degree", ""),
         (rf"{_TEXT}\{{\s*(?:and|or)\s*\}}|(?<= )(?:and|or)(?= )", ","),
@@ -143,9 +147,12 @@ def _readings(answer: str) -> list[Fraction]:
     percent = number.endswith(r"\%")
     number = re.sub(r"^([-+]) ", r"\1", _without_unit(number.removesuffix(r"\%")))
     ratio = re.fullmatch(rf"({_DECIMAL}) ?/ ?({_DECIMAL})", number) or re.fullmatch(
-        rf"\\frac\{{({_DECIMAL})\}}\{{({_DECIMAL})\}}", number
+        rf"\\frac\{{({_DECIMAL})\}}\{{({_DECIMAL})\}}", re.sub(r"frac ?(\d)(\d)$", r"frac{\1}{\2}", number)
     )
-    if ratio and Fraction(ratio[2]):
+    if repeating := re.fullmatch(r"(\d{0,99})\.(\d{0,99})\\overline\{(\d{1,99})\}", number):
+        units, fixed, period = repeating.groups()
+        value = (int(units + fixed or 0) + Fraction(int(period), 10 ** len(period) - 1)) / 10 ** len(fixed)
+    elif ratio and Fraction(ratio[2]):
         value = Fraction(ratio[1]) / Fraction(ratio[2])
     elif re.fullmatch(_DECIMAL, number):
         value = Fraction(number)

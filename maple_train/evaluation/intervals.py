@@ -58,7 +58,9 @@ def sign_flip_p(differences: ArrayLike) -> float:
         flips = np.arange(2**count)[:, None] >> np.arange(count) & 1
         return float(np.mean(abs((2 * flips - 1) @ differences) >= observed))
     extreme = sum(np.sum(abs((2 * flips - 1) @ differences) >= observed) for flips in _draws(count, below=2))
-    return float((extreme + 1) / (_RESAMPLES + 1))
+    # Sampling cannot go below 1 / _RESAMPLES, which a large report's correction would swamp. Hoeffding can.
+    bound = 2 * math.exp(-(observed**2) / (2 * np.square(differences).sum()))
+    return float(min((extreme + 1) / (_RESAMPLES + 1), bound))
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

@@ -48,8 +48,8 @@ class Result:
 
 
 def format_score(metric: str, value: float, low: float | None, high: float | None, sign: str = "") -> str:
-    """`12.5 [8.0, 19.1]` in per cent, or bits per byte to three decimals. `sign` is "+" for differences."""
-    scale, digits = (100, 1) if metric == "accuracy" else (1, 3)
+    """`12.5 [8.0, 19.1]` in per cent, or bits per byte. `sign` is "+" for differences, which are finer."""
+    scale, digits = (100, 1) if metric == "accuracy" else (1, 4 if sign else 3)
     if low is None or high is None:
         return f"{value * scale:{sign}.{digits}f} [one item]"
     return "{} [{}, {}]".format(*(f"{number * scale:{sign}.{digits}f}" for number in (value, low, high)))

@@ -29,11 +29,23 @@ def test_pairing_finds_a_small_steady_gain_among_very_unequal_items():
     ours, theirs = (score(values, "bpb", weight=100) for values in (base - 1 + rng.normal(0, 0.5, 60), base))
     found = difference("A", ours, "B", theirs)
     assert -0.012 < found.low < -0.01 < found.high < -0.008
-    assert verdict([ours], [theirs]) == "A is better than B on bits per byte (GSM8K), by more than noise."
+    assert verdict([ours], [theirs]) == (
+        f"A is better than B by {-found.value:.4f} bits per byte on GSM8K, which is more than noise."
+    )
 
 
 def test_lower_accuracy_is_worse():
-    assert verdict([score([0] * 30)], [score([1] * 30)]).startswith("A is worse than B on accuracy (GSM8K)")
+    assert verdict([score([0] * 30)], [score([1] * 30)]).startswith(
+        "A is worse than B by 100.0 points on GSM8K"
+    )
+
+
+def test_beating_a_baseline_that_fell_below_the_base_model_is_not_called_a_gain():
+    marks = {"base": [1] * 30, "TP": [0] * 30, "MAPLE": [1] * 30}
+    arms = [Arm(name, [Result(name, None, name, [score(values)])]) for name, values in marks.items()]
+    sentence = findings(compare(arms))[0]
+    assert sentence.startswith("MAPLE is better than TP")
+    assert sentence.endswith("But MAPLE shows no gain over base in accuracy (GSM8K).")
 
 
 def test_equal_scores_are_a_null_result():
@@ -53,7 +65,7 @@ def test_noise_on_many_tasks_seldom_makes_a_finding():
         return [score(rng.normal(5, 1, 12), "bpb", task) for task in tasks]
 
     # Uncorrected, one report in four would claim something.
-    assert sum("by more than noise" in verdict(noise(), noise()) for _ in range(60)) <= 6
+    assert sum("more than noise" in verdict(noise(), noise()) for _ in range(60)) <= 6
 
 
 def test_items_pair_by_id_not_by_position():

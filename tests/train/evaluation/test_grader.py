@@ -125,6 +125,12 @@ RIGHT = [
     (r"\boxed{\begin{bmatrix} 0.2 \\ -3.6 \end{bmatrix}}", r"\begin{pmatrix} 1/5 \\ -18/5 \end{pmatrix}"),
     (r"\boxed{\frac{1}{2(n+1)}}", [r"$\frac{1}{2 n+2}$"]),
     (r"\boxed{(1,2), (3,4)}", "$(3,4)$, $(1,2)$"),
+    (r"\boxed{(204)_5}", "204_5"),
+    (r"\boxed{204_{\text{5}}}", "204_5"),
+    (r"\boxed{0.1\overline{6}}", r"\frac16"),
+    (r"\boxed{(0,9) U (9,36)}", r"(0,9) \cup (9,36)"),
+    (r"\boxed{\begin{pmatrix} \dfrac15 \\[6pt] 2 \end{pmatrix}}", r"\begin{pmatrix} 1/5 \\ 2 \end{pmatrix}"),
+    ("#### <18>", "18"),
     # Golds that are whole solutions.
     ("It is 4.", r"We have $2+2=\boxed{4}$, as 3 checks show."),
     ("It is 4.", "Two and two make 4."),
@@ -248,7 +254,7 @@ def test_reference_solutions_pass_and_other_problems_fail(grader, test_data, fil
     rows = [json.loads(line) for line in (test_data / "benchmarks" / file).read_text().splitlines()]
     pairs = [(row[solution], row["answer"].rpartition("#### ")[2]) for row in rows]
     assert sum(grader.mark(*pair).correct for pair in pairs) >= 0.99 * len(pairs)
-    swapped = [(a[0], b[1]) for a, b in itertools.pairwise(pairs[:150]) if a[1].removeprefix("x=") != b[1]]
+    swapped = [(a[0], b[1]) for a, b in itertools.pairwise(pairs[:150]) if a[1] != b[1].removeprefix("x=")]
     assert not [pair for pair in swapped if grader.mark(*pair).correct]
 
 

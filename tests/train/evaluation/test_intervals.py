@@ -47,6 +47,10 @@ def test_the_permutation_test_is_mcnemars_on_marks(wins, losses, tolerance):
     assert p == pytest.approx(stats.binomtest(wins, wins + losses).pvalue, abs=tolerance + 1e-12)
 
 
+def test_an_overwhelming_difference_is_not_held_at_the_sampling_floor():
+    assert 2 * 0.5**60 <= sign_flip_p(np.ones(60)) < 1e-9
+
+
 def test_equal_models_have_p_of_one():
     assert sign_flip_p(np.zeros(30)) == 1
 

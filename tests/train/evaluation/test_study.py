@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ from typer.testing import CliRunner
 
 from maple_data.dataset import open_dataset
 from maple_train.training.folder import open_run
-from pipelines.study import app
+from pipelines.study import app, typeset_blank
 from tests.train.evaluation.benchmark_files import sums, write_rows
 
 STUDY = Path(__file__).parents[3] / "pipelines" / "study.py"
@@ -75,6 +76,16 @@ def test_a_killed_study_resumes_to_a_report_of_matched_decontaminated_arms(argum
     assert [(p["step"], p["loss"]) for p in cloud["points"]] == [
         (step, text_loss[step]) for step in (0, 2, 4)
     ]
+
+
+def test_without_source_text_the_blank_arms_get_all_of_the_text_layer(page_dataset, tmp_path):
+    shutil.copytree(page_dataset, tmp_path / "pages")
+    write_rows(tmp_path / "questions.jsonl", sums([3]))
+    typeset_blank(None, tmp_path, [str(tmp_path / "questions.jsonl")], workers=1)
+    rows = (tmp_path / "blank" / "text.jsonl").read_text().splitlines()
+    words = [word for row in rows for word in json.loads(row)["text"].split()]
+    assert words == [word for page in open_dataset(page_dataset) for word in page.text.split()]
+    assert len(list((tmp_path / "blank" / "pdfs").rglob("*.pdf"))) == len(rows)
 
 
 @pytest.mark.parametrize(
