@@ -61,7 +61,7 @@ def _summary(report: "FitReport") -> str:
     scored = {
         "documents": f"{pages} of held-out documents",
         "pages": f"{pages} held out of the training documents",
-        "nothing": "the only page, which was also trained on",
+        "nothing": f"{pages}, also trained on, since none could be held out",
     }[report.held_out]
     lines = [f"Could not read {file['source']}: {file['reason']}" for file in report.failed_files]
     lines.append(f"PSNR on {scored}:")

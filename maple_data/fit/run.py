@@ -5,7 +5,7 @@ import math
 import os
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import fsspec
@@ -45,7 +45,7 @@ class FitReport:
     files: int
     """How many were found. At most MAX_FILES are read."""
     held_out: str
-    """The unit: "documents", "pages", or "nothing" when there is a single page."""
+    """The unit: "documents", "pages", or "nothing" when no page with ink could be spared."""
     held_out_pages: int
     failed_files: list[dict[str, str]]
     """The source and reason of each file that could not be read, wholly or in part."""
@@ -146,17 +146,22 @@ def _gather(files: list[InputFile], reader: Reader, renders: int, seed: int) -> 
     with tempfile.TemporaryDirectory() as downloads:
         sources, failed = _local_copies(files, Path(downloads))
         documents = reader.survey(list(sources))
-        training, held, unit = hold_out(documents, seed)
-        held_cells = [cells for cells in map(inked_cells, reader.pages(held, _HELD_OUT_PAGES)) if len(cells)]
-        patches = reader.patches(training, renders, seed)
-    failed += [{"source": sources[path], "reason": reason} for path, reason in reader.failed.items()]
-    if not len(patches) or not held_cells:
+        # The second split is for when one side of the first turns out to be all blank.
+        for training, held, unit in (hold_out(documents, seed), (documents, documents, "nothing")):
+            held_cells = [c for c in map(inked_cells, reader.pages(held, _HELD_OUT_PAGES)) if len(c)]
+            material = _Material(reader.patches(training, renders, seed), held_cells, unit, failed)
+            if usable := len(material.patches) and held_cells:
+                break
+    for path, reason in reader.failed.items():
+        # That option belongs to a build, for which the remedies were written.
+        failed.append({"source": sources[path], "reason": reason.replace(" and --retry-failed", "")})
+    if not usable:
         problem = "The pages sampled are blank" if documents else "No PDF could be read"
         reasons = "".join(f"\n  {file['source']}: {file['reason']}" for file in failed[:20])
         raise MapleError(f"{problem}, so nothing can be fitted or scored. Give other --pdfs.{reasons}")
     # A share of generated pages keeps the VAE from forgetting what these PDFs do not show.
     made_up = reader.generated_patches(BUILT_IN_FONTS, training, renders // 10, seed)
-    return _Material(Patches.join([patches, made_up]), held_cells, unit, failed)
+    return replace(material, patches=Patches.join([material.patches, made_up]))
 
 
 def _local_copies(files: list[InputFile], folder: Path) -> tuple[dict[str, str], list[dict[str, str]]]:

@@ -68,6 +68,7 @@ def test_fitting_raises_the_held_out_score_and_lists_unreadable_files(pdfs, untr
 
 
 def test_a_fit_that_does_harm_saves_the_starting_weights(pdfs, tmp_path):
+    (pdfs / "blank.pdf").write_bytes(pdf_bytes(" "))  # Leaves nothing to hold out.
     result = invoke("--pdfs", pdfs, "--out", tmp_path / "out", "--steps", 2, "--learning-rate", 0.02)
     assert "also trained on" in result.stdout and "starting weights were saved" in result.stdout
     saved, built_in = (load_vae(name).network.state_dict() for name in (tmp_path / "out", "page"))
