@@ -17,7 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-import zstandard
+import pyarrow as pa
+import pyarrow.parquet as pq
 from fsspec.compression import compr
 from fsspec.core import url_to_fs
 
@@ -63,10 +64,14 @@ def _open(path: str | Path) -> Iterator[IO[bytes]]:
                 stream = stack.enter_context(filesystem.open(inner, "rb"))
             else:
                 stream = stack.enter_context(open(Path(name).expanduser(), "rb"))
-            yield stack.enter_context(compr[compression](stream, mode="rb")) if compression else stream
+            if compression == "zstd":  # fsspec's reader takes a file that is cut short for a whole one.
+                stream = stack.enter_context(pa.CompressedInputStream(stream, "zstd"))
+            elif compression:
+                stream = stack.enter_context(compr[compression](stream, mode="rb"))
+            yield stream
     except FileNotFoundError:
         raise MapleError(f"{path} does not exist.") from None
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise MapleError(f"{path} cannot be read: {error}") from None
 
 
@@ -154,9 +159,6 @@ def _csv_rows(path: str | Path) -> Iterator[tuple[int, Any]]:
 
 
 def _parquet_rows(path: str | Path) -> Iterator[tuple[int, Any]]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
     with _open(path) as stream:
         try:
             batches = pq.ParquetFile(stream).iter_batches(batch_size=256)

@@ -47,7 +47,7 @@ def loopback_only() -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def connect(address: str | None, device: str) -> Iterator[None]:
+def connect(address: str | None, device: str, object_store_bytes: int = OBJECT_STORE_BYTES) -> Iterator[None]:
     """Use the Ray that the caller has started, or the cluster at `address`, or a private local one."""
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         yield
@@ -60,7 +60,7 @@ def connect(address: str | None, device: str) -> Iterator[None]:
                 "address": "local",
                 "include_dashboard": False,
                 "resources": {"TPU": 0},  # Counting TPUs asks a cloud metadata server.
-                "object_store_memory": OBJECT_STORE_BYTES,
+                "object_store_memory": object_store_bytes,
                 "_temp_dir": stack.enter_context(loopback_only()),
             }
             stack.enter_context(mock.patch.dict(os.environ, _one_gpu(device)))

@@ -125,6 +125,6 @@ def _show_estimate(output: Output, found: "Estimate") -> None:
         dataclasses.asdict(found) | {"dry_run": True},
         f"{found.new_files:,} of {found.files:,} files are to be built: about {found.pages:,} pages, "
         f"{found.tokens:,} tokens and {byte_size(found.bytes)}, in {duration(found.seconds)} on "
-        f"{found.workers} workers.\nEstimated from {found.sampled_files} files and {found.sampled_pages} pages. "
-        "Nothing was written.",
+        f"{found.workers} workers.\n"
+        f"Estimated from {found.sampled_files} files and {found.sampled_pages} pages. Nothing was written.",
     )

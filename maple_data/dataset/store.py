@@ -64,7 +64,7 @@ class Store:
                     file.seek(start or 0)
                     return file.read(-1 if end is None else end - (start or 0))
             filesystem, key = self._resolve(name)
-            return bytes(filesystem.cat_file(key, start, end))
+            return bytes(filesystem.cat_file(key, start=start, end=end))
 
     def open(self, name: str) -> IO[bytes]:
         with self._errors("read", name):
@@ -103,7 +103,12 @@ class Store:
         """Write a new file, or raise FileExistsError."""
         with self._errors("write", name):
             filesystem, key = self._resolve(name)
-            filesystem.pipe_file(key, data, mode="create")
+            try:
+                filesystem.pipe_file(key, data, mode="create")
+            except OSError:  # Object stores word the refusal in many ways.
+                if filesystem.exists(key):
+                    raise FileExistsError(name) from None
+                raise
 
     def entries(self, folder: str = "") -> list[str]:
         """The names directly in `folder`; none if it does not exist."""

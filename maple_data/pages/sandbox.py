@@ -25,6 +25,12 @@ from maple_data.vae.interface import TILE
 
 _WATCH_SECONDS = 0.02
 _ATTEMPTS = 3
+_ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    # Or glibc hands each page's buffers back to the kernel, and faults them in again for the next.
+    "MALLOC_TRIM_THRESHOLD_": str(2**26),
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+}
 
 
 class Sandbox:
@@ -65,8 +71,7 @@ class Sandbox:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=descriptors,
-                env=os.environ
-                | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OMP_NUM_THREADS": "1"},
+                env=os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             )
         self._ready = self._used = False
 

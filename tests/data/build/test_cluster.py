@@ -1,0 +1,60 @@
+"""Several simulated nodes, which the command joins as it would a user's cluster."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from maple_data.build.cluster import OBJECT_STORE_BYTES, loopback_only
+from tests.pages import texts
+from tests.pdfs import write_book
+from tests.programs import command_line, maple_data, wait_for
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with loopback_only() as folder, pytest.MonkeyPatch.context() as patch:
+        from ray.cluster_utils import Cluster
+
+        patch.setenv("RAY_TMPDIR", folder)
+        node = {
+            "object_store_memory": OBJECT_STORE_BYTES,
+            "resources": {"TPU": 0},
+            "include_dashboard": False,
+        }
+        cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, **node})
+        try:
+            for _ in range(2):
+                cluster.add_node(num_cpus=1, **node)
+            yield cluster
+        finally:
+            cluster.shutdown()
+
+
+def test_an_output_that_workers_cannot_reach_is_an_error_at_the_start(cluster, tmp_path):
+    private = ["unshare", "--mount"]
+    if os.geteuid() or not shutil.which("unshare") or subprocess.run([*private, "true"]).returncode:
+        pytest.skip("a disk that only the driver sees needs root and Linux mount namespaces")
+    write_book(tmp_path / "in/a.pdf", 1)
+    (tmp_path / "disk").mkdir()
+    prefix = [*private, "sh", "-c", 'mount -t tmpfs none "$0"; exec "$@"', tmp_path / "disk"]
+    arguments = ["--pdfs", tmp_path / "in", "--out", tmp_path / "disk/out", "--ray-address", cluster.address]
+    assert "cannot reach the output" in maple_data("build", *arguments, prefix=prefix, code=1)["error"]
+    assert not any((tmp_path / "disk").iterdir())
+
+
+def test_a_node_lost_in_mid_run_costs_no_page(cluster, tmp_path):
+    write_book(tmp_path / "in/a.pdf", 160)
+    (tmp_path / "config.yaml").write_text("shard_pages: 2\nmax_tiles: 4\n")
+    line = command_line("build", "--pdfs", "in", "--config", "config.yaml", "--ray-address", cluster.address)
+    with subprocess.Popen(line, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as driver:
+        try:
+            wait_for(lambda: any(tmp_path.glob("maple-dataset/.maple/journal-*/pages-*")) or driver.poll())
+            cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
+            message = driver.communicate(timeout=300)[1]
+        finally:
+            driver.kill()
+    assert driver.returncode == 0, message
+    assert "A worker was lost" in message
+    assert texts(tmp_path / "maple-dataset") == sorted(("a.pdf", f"a page {n}") for n in range(160))

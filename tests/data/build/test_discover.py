@@ -1,0 +1,55 @@
+import os
+
+import pytest
+
+from maple_core.errors import MapleError, UsageError
+from maple_data.build.discover import find_pdfs
+
+NAMES = ["A.PDF", "b [1].pdf", "sub/deep/é ü.Pdf", "sub/x.pdf/inner.pdf"]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    root = tmp_path / "in [x]"
+    for name in [*NAMES, "._A.PDF", "notes.md"]:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(b"%PDF-")
+    (root / "sub/loop").symlink_to(root)
+    (root / "a-link").symlink_to(root / "sub")
+    return root
+
+
+def sources(*inputs):
+    return [file.source for file in find_pdfs(inputs)]
+
+
+def test_a_folder_gives_each_pdf_once_despite_loops_and_litter(folder):
+    assert sources(folder) == sources(f"{folder}/") == sources(f"file://{folder}") == NAMES
+    assert sources(folder, folder / "sub/deep") == NAMES
+
+
+def test_files_and_globs(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    assert sources("b [1].pdf") == ["b [1].pdf"]
+    assert sources("*.pdf") == ["b [1].pdf"]
+    assert sources("sub/d*") == ["deep/é ü.Pdf"]
+
+
+def test_a_list_of_paths_keeps_names_and_reports_those_missing(folder):
+    lines = ["# comment", "", f'"{folder}/A.PDF"', "./sub/deep/é ü.Pdf ", "gone.pdf", "A.PDF"]
+    (folder / "list.txt").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    found = [(file.source, file.error) for file in find_pdfs([folder / "list.txt"])]
+    assert found == [("A.PDF", ""), ("gone.pdf", "No such file or directory."), ("sub/deep/é ü.Pdf", "")]
+
+
+def test_what_cannot_be_read_is_listed_and_not_opened(tmp_path):
+    os.mkfifo(tmp_path / "pipe.pdf")
+    (tmp_path / "self.pdf").symlink_to("self.pdf")
+    assert [bool(file.error) for file in find_pdfs([tmp_path])] == [True, True]
+
+
+def test_no_input_is_an_error(tmp_path):
+    with pytest.raises(UsageError, match="does not exist"):
+        find_pdfs([tmp_path / "nowhere"])
+    with pytest.raises(MapleError, match="no PDFs"):
+        find_pdfs([tmp_path])

@@ -1,0 +1,69 @@
+import itertools
+import shutil
+
+from maple_data.dataset import verify, write_dataset
+from maple_data.dataset.draft import Draft, hold
+from maple_data.dataset.publish import publish
+from maple_data.dataset.shards import write_shard, written_row
+from maple_data.dataset.store import LocalStore
+from maple_data.dataset.tables import FileRecord
+from tests.pages import content, random_pages, rows
+
+
+class Killed(BaseException):
+    pass
+
+
+class DyingStore(LocalStore):
+    """A disk whose machine stops after some number of changes."""
+
+    def __init__(self, location, changes):
+        super().__init__(location)
+        self.changes = changes
+
+    def _spend(self):
+        self.changes -= 1
+        if self.changes < 0:
+            raise Killed
+
+    def _put(self, name, data):
+        self._spend()
+        super()._put(name, data)
+
+    def _remove(self, name):
+        self._spend()
+        super()._remove(name)
+
+
+def test_a_death_at_any_point_of_publishing_leaves_the_old_dataset_or_the_new(tmp_path):
+    pages = random_pages(12)
+    write_dataset(pages[:8], tmp_path / "start", format="hf")
+    with hold(tmp_path / "start") as (store, lease, manifest):
+        shard = write_shard(store, manifest, pages[8:])
+        receipt = [written_row(page, bytes(16), 16, shard.name, n) for n, page in enumerate(pages[8:])]
+        Draft(store, lease, manifest).journal.commit_pages(receipt, shard)
+    last = pages[-1]
+    added = FileRecord(last.source, last.doc_id, 4, metadata='{"licence": "MIT", "year": 2002}')
+    old, new = [content(page) for page in pages[:8]], [content(page) for page in pages[4:]]
+
+    def replace_first_document(out, changes):
+        with hold(out) as (_, lease, manifest):
+            draft = Draft(DyingStore(str(out), changes), lease, manifest)
+            draft.files = [file for file in draft.files if file.doc_id == pages[4].doc_id] + [added]
+            publish(draft)
+
+    seen = []
+    for changes in itertools.count():
+        out = shutil.copytree(tmp_path / "start", tmp_path / "copy")
+        try:
+            replace_first_document(out, changes)
+            break
+        except Killed:
+            seen.append([old, new].index(rows(out)))
+        replace_first_document(out, 1000)
+        assert rows(out) == new
+        assert verify(out).ok
+        assert (len(list(out.glob("data/*/*"))), len(list(out.glob("tables/*")))) == (2, 3)
+        shutil.rmtree(out)
+    assert seen == sorted(seen)
+    assert set(seen) == {0, 1}
