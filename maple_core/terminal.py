@@ -145,7 +145,7 @@ class Meter:
 
     def __init__(self, bar: Progress, label: str, total: float | None, unit: str, done: float) -> None:
         self._bar, self._label, self._total, self._unit = bar, label, total, unit
-        self._task = bar.add_task(label, total=total, completed=done, status="")
+        self._task = bar.add_task(label, total=total, completed=int(done), status="")
         self._done = self._done_at_start = done
         self._start = self._logged = time.monotonic()
 

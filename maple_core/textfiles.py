@@ -60,7 +60,10 @@ def _open(path: str | Path) -> Iterator[IO[bytes]]:
     try:
         with contextlib.ExitStack() as stack:
             if "://" in name:
-                filesystem, inner = url_to_fs(name)
+                try:
+                    filesystem, inner = url_to_fs(name)
+                except (ValueError, ImportError) as error:  # An unknown scheme, or its package is missing.
+                    raise MapleError(f"{path} cannot be read: {error}") from None
                 stream = stack.enter_context(filesystem.open(inner, "rb"))
             else:
                 stream = stack.enter_context(open(Path(name).expanduser(), "rb"))
@@ -75,8 +78,11 @@ def _open(path: str | Path) -> Iterator[IO[bytes]]:
         raise MapleError(f"{path} cannot be read: {error}") from None
 
 
-def read_lines(path: str | Path) -> Iterator[str]:
-    """The file's lines as a stream, each with its ending turned into `\\n`."""
+def read_lines(path: str | Path, file_names: bool = False) -> Iterator[str]:
+    """The file's lines as a stream, each with its ending turned into `\\n`.
+
+    With `file_names`, bytes that are not UTF-8 are kept as `os.fsdecode` keeps them.
+    """
     with _open(path) as raw:
         stream = io.BufferedReader(raw)  # type: ignore[type-var]
         head = stream.peek(4)
@@ -84,7 +90,8 @@ def read_lines(path: str | Path) -> Iterator[str]:
         number = 0
         try:
             for number, line in enumerate(io.TextIOWrapper(stream, encoding, "surrogateescape"), 1):
-                line.encode()  # Escaped bytes fail here, where their line is known.
+                if not file_names:
+                    line.encode()  # Escaped bytes fail here, where their line is known.
                 if "\0" in line:
                     raise MapleError(f"{path}, line {number} holds NUL bytes. Save the file as UTF-8 text.")
                 yield line

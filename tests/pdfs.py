@@ -72,5 +72,10 @@ def broken_stream(page):
     page.set_contents(xref)
 
 
+def missing_object(page):
+    """Its name is not UTF-8, and MuPDF's warning quotes it."""
+    page.set_contents(_stream(page.parent, "<<>>", b"/Im#E9 Do"))
+
+
 def missing_stream(page):
     page.parent.xref_set_key(page.xref, "Contents", f"{page.parent.get_new_xref()} 0 R")

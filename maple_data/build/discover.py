@@ -2,24 +2,32 @@
 
 import glob
 import hashlib
+import itertools
 import os
 import posixpath
 import re
 import stat
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import fsspec
+from fsspec.utils import glob_translate
 
 from maple_core.errors import MapleError, UsageError
 from maple_core.textfiles import content_suffix, read_lines
 from maple_data.dataset.tables import escaped_name
 
 _LIST_SUFFIXES = (".txt", ".lst", ".list")
+# The parameters with which S3, Google Cloud, Azure and CloudFront sign an address.
+_SIGNING = re.compile(
+    r"(x-(amz|goog)-[\w-]+|signature|expires|\w*access(key)?id|policy|key-pair-id|sig|s[tepvr]|spr|sk\w+)=",
+    re.IGNORECASE,
+)
 _STAMP_KEYS = (
     "ETag",
     "etag",
@@ -45,10 +53,11 @@ class InputFile:
 
     @property
     def origin(self) -> str:
-        """Identifies the place without revealing it. A URL's query may be a signature that changes."""
+        """Identifies the place without revealing it. A URL's signature changes, so it is left out."""
         place = self.path
-        if _is_web(place) and re.search(r"[?&][\w-]*(sig|signature|token|expires)=", place, re.IGNORECASE):
-            place = place.partition("?")[0]
+        if _is_web(place):
+            place, _, query = place.partition("?")
+            place += "".join(f"&{part}" for part in query.split("&") if part and not _SIGNING.match(part))
         return hashlib.sha256(os.fsencode(place)).hexdigest()[:24]
 
 
@@ -60,10 +69,10 @@ def _is_web(path: str) -> bool:
     return path.startswith(("http://", "https://"))
 
 
-def find_pdfs(inputs: Sequence[str | os.PathLike[str]]) -> list[InputFile]:
+def find_pdfs(inputs: Sequence[str | Path]) -> list[InputFile]:
     """Every PDF under the inputs, once each, sorted by source. An input with none is an error."""
     found: dict[str, InputFile] = {}
-    for given in map(os.fspath, inputs):
+    for given in map(str, inputs):
         name = given.removeprefix("file://")
         files = list(_remote(name) if is_url(name) else _local(os.path.expanduser(name)))
         if not files:
@@ -72,6 +81,9 @@ def find_pdfs(inputs: Sequence[str | os.PathLike[str]]) -> list[InputFile]:
             )
         for file in files:
             found.setdefault(file.path, file)
+    places = Counter(file.origin for file in found.values() if _is_web(file.path))
+    if twins := [file for file in found.values() if _is_web(file.path) and places[file.origin] > 1]:
+        raise UsageError(f"{_shown(twins[0].path)} is given more than once, differing only in its signature.")
     return sorted(found.values(), key=lambda file: (file.source, file.path))
 
 
@@ -98,25 +110,37 @@ def _glob_root(pattern: str) -> str:
 
 def _local(name: str) -> Iterator[InputFile]:
     if os.path.isdir(name):
-        root, paths = name, [name]
+        root = os.path.realpath(name)
+        yield from _walk(root, root, set())
+    elif os.path.lexists(name) and content_suffix(name) in _LIST_SUFFIXES:
+        yield from _listed(name)
     elif os.path.lexists(name):
-        if content_suffix(name) in _LIST_SUFFIXES:
-            yield from _listed(name)
-        else:
-            yield local_file(os.path.join(os.path.realpath(os.path.dirname(name)), os.path.basename(name)))
-        return
+        yield local_file(os.path.join(os.path.realpath(os.path.dirname(name)), os.path.basename(name)))
     elif re.search(r"[*?[]", name):
-        root = _glob_root(name)
-        paths = sorted(glob.glob(name, recursive=True))
+        yield from _matching(name)
     else:
         raise UsageError(f"--pdfs {name} does not exist.")
-    real, seen = os.path.realpath(root), set[tuple[int, int]]()
-    for match in paths:
-        path = os.path.normpath(os.path.join(real, os.path.relpath(match, root or ".")))
-        if os.path.isdir(path):
-            yield from _walk(path, real, seen)
-        elif _is_pdf_name(path):
-            yield local_file(path, real)
+
+
+def _matching(pattern: str) -> Iterator[InputFile]:
+    """The PDFs that match, and those in folders that do. Python's own `**` follows links without end."""
+    given = _glob_root(pattern)
+    root, parts = os.path.realpath(given), pattern[len(given) :].strip("/").split("/")
+    fixed = list(itertools.takewhile(lambda part: "**" not in part, parts))
+    try:
+        whole = re.compile(glob_translate("/".join(parts)))
+    except ValueError as error:
+        raise UsageError(f"--pdfs {pattern}: {error}") from None
+    seen: set[tuple[int, int]] = set()
+    for match in sorted(glob.glob("/".join(fixed), root_dir=root)) if fixed else [""]:
+        path = os.path.normpath(os.path.join(root, match))
+        files = (
+            _walk(path, root, seen) if os.path.isdir(path) else [local_file(path, root)] * _is_pdf_name(path)
+        )
+        for file in files:
+            relative = PurePosixPath(file.path).relative_to(root)
+            if any(whole.match(str(place)) for place in (relative, *relative.parents[:-1])):
+                yield file
 
 
 def _walk(top: str, root: str, seen: set[tuple[int, int]]) -> Iterator[InputFile]:
@@ -199,7 +223,7 @@ def _listed(listing: str) -> Iterator[InputFile]:
     """One path or URL a line. Sources are relative to the list's folder, or else to the paths' common one."""
     base = posixpath.dirname(listing) if is_url(listing) else os.path.realpath(os.path.dirname(listing))
     local, urls = [], []
-    for line in read_lines(listing):
+    for line in read_lines(listing, file_names=True):
         entry = line.strip()
         if len(entry) > 1 and entry[0] == entry[-1] == '"':  # As "Copy as path" and spreadsheets write them.
             entry = entry[1:-1]

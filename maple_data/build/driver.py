@@ -21,7 +21,7 @@ from maple_data.build.worker import PROBE, Setup, VaeFacts
 from maple_data.config import BuildConfig
 from maple_data.dataset import Dataset
 from maple_data.dataset.convert import QUESTIONS
-from maple_data.dataset.draft import SUSPECTS, Draft, hold, new_manifest
+from maple_data.dataset.draft import Draft, hold, new_manifest
 from maple_data.dataset.manifest import VaeRecord
 from maple_data.dataset.publish import publish
 from maple_data.dataset.reader import INPUTS, read_inputs
@@ -98,7 +98,7 @@ def build(config: BuildConfig) -> BuildReport:
         draft.files = changes.files if metadata is None else attach(changes.files, metadata, found)
         columns = column_types(json.loads(file.metadata) for file in draft.files)
         draft.manifest = draft.manifest.model_copy(update={"metadata_columns": columns})
-        damaged = draft.forget_damaged_shards()
+        damaged = draft.forget_damaged_shards(lambda doc_ids: doc_ids <= changes.inputs.keys())
         pieces = plan(draft, changes.inputs, config.retry_failed, config.limit)
         failures = _process(draft, workers, pieces, config) if pieces else []
 
@@ -113,7 +113,7 @@ def build(config: BuildConfig) -> BuildReport:
             draft.tidy()  # A build may have been killed between publishing and this.
         else:
             publish(draft, rewriter)
-        store.delete([SUSPECTS, PROBE])
+        store.delete([PROBE])
         summary = Dataset(store.location).summary()
     summary["failed_files"] += [
         {"source": file.source, "reason": file.reason, "detail": f"{file.detail} Its earlier pages are kept."}
@@ -157,7 +157,7 @@ def _remember(store: Store, config: BuildConfig, choices: Choices, found: Sequen
 def _take_inventory(
     draft: Draft, workers: _Workers, found: Sequence[InputFile], config: BuildConfig
 ) -> Changes:
-    inventory = Inventory(draft.files, draft.journal.files(), config.retry_failed)
+    inventory = Inventory(draft.files, draft.journal.files(), read_inputs(draft.store), config.retry_failed)
     present = {file.origin for file in found}
     unknown = [file for file in found if inventory.recall(file, present) is None]
     if config.limit is None:

@@ -18,6 +18,7 @@ from maple_data.build.worker import PROBE, Worker
 from maple_data.config import BuildConfig
 from maple_data.dataset.draft import existing_manifest, new_manifest
 from maple_data.dataset.publish import stored_bytes
+from maple_data.dataset.reader import read_inputs
 from maple_data.dataset.store import open_store
 from maple_data.dataset.stored_vae import store_vae
 from maple_data.dataset.tables import FileRecord, file_records, scan_table
@@ -53,7 +54,10 @@ def estimate(config: BuildConfig) -> Estimate:
     # Files are known to be done only if the dataset has no pages pending.
     done = existing and not existing.summary.pending and existing.tables
     inventory = Inventory(
-        file_records(scan_table(store, done.files)) if done else [], [], config.retry_failed
+        file_records(scan_table(store, done.files)) if done else [],
+        [],
+        read_inputs(store),
+        config.retry_failed,
     )
     present = {file.origin for file in found}
     new = [file for file in found if inventory.recall(file, present) is None]

@@ -41,7 +41,8 @@ def plan(draft: Draft, inputs: Mapping[str, InputFile], retry_failed: bool, limi
 
     if limit is not None:
         derived = sum(file.pages for file in draft.files if file.status != tables.PRIMARY)
-        room = max(limit - len(rows) - derived, 0)
+        # A limit never shrinks a dataset: a changed file gets back the room that it gave up.
+        room = max(max(limit, draft.manifest.summary.pages) - len(rows) - derived, 0)
         for n in sorted(range(len(documents)), key=lambda n: documents[n].source):
             if documents[n].doc_id in inputs:
                 numbers = starts[n] + np.flatnonzero(missing[starts[n] : starts[n + 1]])
@@ -50,7 +51,7 @@ def plan(draft: Draft, inputs: Mapping[str, InputFile], retry_failed: bool, limi
     missing[retried] = True
 
     pieces = []
-    for n in np.flatnonzero(np.logical_or.reduceat(missing, starts[:-1])) if documents else ():
+    for n in np.flatnonzero(np.logical_or.reduceat(missing, starts[:-1])).tolist() if documents else ():
         if file := inputs.get(documents[n].doc_id):
             edges = np.flatnonzero(np.diff(missing[starts[n] : starts[n + 1]], prepend=False, append=False))
             pieces += [
@@ -84,7 +85,8 @@ class Units:
             unit.append(piece)
             room -= piece.stop - piece.start
         self._pages -= count_pages(unit)
-        return unit or None
+        # Pieces that were put back are out of order, and a shard keeps the first of equal pages.
+        return sorted(unit, key=lambda piece: (piece.record.doc_id, piece.start)) or None
 
     def put_back(self, pieces: Sequence[Piece]) -> None:
         self._pieces.extendleft(reversed(pieces))

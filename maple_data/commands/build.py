@@ -105,7 +105,7 @@ def _show_report(output: Output, report: "BuildReport", strict: bool) -> None:
         lines.append(f"{report.replaced_files:,} files changed, {report.renamed_files:,} were renamed.")
     if report.missing_files:
         lines.append(
-            f"{len(report.missing_files):,} files are gone from the input. Their pages are kept; "
+            f"{len(report.missing_files):,} files are missing from this input. Their pages are kept; "
             "`maple-data remove` drops them:"
         )
         lines += listed(report.missing_files)

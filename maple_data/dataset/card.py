@@ -31,8 +31,9 @@ _COLUMNS = {
 
 
 def dataset_card(manifest: Manifest, shards: Sequence[Shard]) -> str:
-    """The card of a dataset in a folder."""
-    return render_card(card_header(manifest, shards), card_text(manifest))
+    """The card of a dataset in a folder. It names every shard, since a build's lie beside them."""
+    folders = {dirname(shard.files[0].name) for shard in shards}
+    return render_card(card_header(manifest, shards, untidy=folders), card_text(manifest))
 
 
 def render_card(header: dict[str, Any], text: str) -> str:

@@ -6,9 +6,10 @@ import logging
 import os
 import re
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from maple_data.dataset import journal
 from maple_data.dataset.card import CARD, dataset_card
@@ -18,7 +19,15 @@ from maple_data.dataset.manifest import MANIFEST, Format, Manifest, Settings, Va
 from maple_data.dataset.settle import Keys, scan_keys
 from maple_data.dataset.store import WORK, LocalStore, Store, open_store
 from maple_data.dataset.stored_vae import FOLDER as VAE_FOLDER
-from maple_data.dataset.tables import FileRecord, Shard, file_records, gather, read_shards_table, scan_table
+from maple_data.dataset.tables import (
+    PRIMARY,
+    FileRecord,
+    Shard,
+    file_records,
+    gather,
+    read_shards_table,
+    scan_table,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -109,19 +118,39 @@ class Draft:
             {shard.name: n for n, shard in enumerate(shards)},
         )
 
-    def forget_damaged_shards(self) -> int:
-        """Give up shards with a missing or cut file, or that `verify` flagged. Returns how many."""
+    def forget_damaged_shards(self, give_up: Callable[[set[str]], bool]) -> int:
+        """Drop shards that have a missing or cut file, or that `verify` flagged. Returns how many.
+
+        `give_up` is asked about each one's live doc_ids, since a shard that stays can still be restored.
+        """
         sizes = self.store.sizes("data")
         suspects = set()
         with contextlib.suppress(FileNotFoundError):
             suspects = set(json.loads(self.store.read(SUSPECTS)))
-        for shard in self.all_shards():
-            whole = all(sizes.get(file.name) == file.size for file in shard.files)
-            if not whole or (shard.name in suspects and shard_damage(self.store, shard)):
+        damaged: dict[str, set[str]] = {
+            shard.name: set()
+            for shard in self.all_shards()
+            if any(sizes.get(file.name) != file.size for file in shard.files)
+            or (shard.name in suspects and shard_damage(self.store, shard))
+        }
+        if not damaged:
+            return 0
+        for batch, _ in self.ledger():
+            rows = batch.filter(pc.is_in(batch["shard"], pa.array(list(damaged))))
+            for name, doc_id in zip(rows["shard"].to_pylist(), rows["doc_id"].to_pylist(), strict=True):
+                damaged[name].add(doc_id)
+        live = {file.doc_id for file in self.files if file.status == PRIMARY}
+        for name, doc_ids in damaged.items():
+            if give_up(doc_ids & live):
+                logger.warning("Shard %s is damaged, so its pages have to be built again.", name)
+                self._lost.add(name)
+            else:
                 logger.warning(
-                    "Shard %s is damaged. Its %d pages will be built again.", shard.name, shard.rows
+                    "Shard %s is damaged, and stays so: it holds documents that are not in this input. "
+                    "Restore it from a copy, or build from their PDFs too, or `maple-data remove` them: %s",
+                    name,
+                    " ".join(sorted(doc_ids & live)[:5]),
                 )
-                self._lost.add(shard.name)
         return len(self._lost)
 
     def commit(self, manifest: Manifest, shards: list[Shard]) -> None:

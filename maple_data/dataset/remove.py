@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 
 from maple_core.errors import UsageError
@@ -27,7 +28,19 @@ def remove(location: str | os.PathLike[str], sources: Sequence[str]) -> list[str
             similar = next((f.source for f in draft.files if os.path.basename(f.source) == base), None)
             hint = f"Did you mean '{similar}'?" if similar else "Name files by their path within the input."
             raise UsageError(f"The dataset has no file '{min(unknown)}', so nothing was removed. {hint}")
+        namesakes = defaultdict(set)
+        for file in named:
+            if file.source in wanted and file.doc_id and file.status != REMOVED:
+                namesakes[file.source].add(file.doc_id)
+        for source, choices in namesakes.items():
+            if len(choices) > 1:
+                raise UsageError(
+                    f"{len(choices)} different documents are named '{source}', so nothing was removed. "
+                    f"Give a doc_id, which is the file's SHA-256: {', '.join(sorted(choices))}"
+                )
         doc_ids = {file.doc_id for file in named}
+        # A damaged shard cannot be rewritten without these pages, so it has to go whole.
+        draft.forget_damaged_shards(lambda held: not held.isdisjoint(doc_ids))
         # A file that was never read has no doc_id to bar: its record just goes.
         unread = {file for file in named if not file.doc_id}
         draft.files = elect_primaries(

@@ -174,8 +174,12 @@ class LocalStore(Store):
         return []
 
     def sizes(self, folder: str) -> dict[str, int]:
+        def refuse(error: OSError) -> None:  # A folder that cannot be listed must not pass for an empty one.
+            if not isinstance(error, FileNotFoundError):
+                raise DatasetError(f"Cannot list {error.filename}: {error.strerror}.")
+
         found = {}
-        for parent, _, names in os.walk(self.local_path(folder)):
+        for parent, _, names in os.walk(self.local_path(folder), onerror=refuse, followlinks=True):
             prefix = Path(parent).relative_to(self.location).as_posix()
             for name in names:
                 with contextlib.suppress(FileNotFoundError):

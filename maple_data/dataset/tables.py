@@ -89,10 +89,9 @@ class Shard:
 
     @staticmethod
     def from_dict(values: dict[str, Any]) -> "Shard":
-        files = tuple(StoredFile(**file) for file in values["files"])
-        return Shard(
-            **values | {"files": files, "sums": tuple(values["sums"]), "squares": tuple(values["squares"])}
-        )
+        tuples: dict[str, Any] = {name: tuple(values[name]) for name in ("sums", "squares")}
+        tuples["files"] = tuple(StoredFile(**file) for file in values["files"])
+        return Shard(**values | tuples)
 
 
 SHARDS = pa.schema(

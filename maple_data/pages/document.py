@@ -1,6 +1,7 @@
 """Opening a PDF, with a reason of its own for each way that fails."""
 
 import os
+import re
 from collections.abc import Sequence
 
 import pymupdf
@@ -25,7 +26,8 @@ def open_pdf(path: str | os.PathLike[str], passwords: Sequence[str] = ()) -> pym
             file.seek(0)
             # MuPDF cannot take a name that is not UTF-8.
             name = os.fspath(path) if os.fspath(path).isprintable() else f"/dev/fd/{file.fileno()}"
-            return _open(name, passwords, ends_early=tail.rfind(b"%%EOF") <= tail.rfind(b" obj"))
+            _, marker, rest = tail.rpartition(b"%%EOF")
+            return _open(name, passwords, ends_early=not marker or bool(re.search(rb"\d \d+ obj", rest)))
     except OSError as error:
         raise PdfError("unreadable", f"{error.strerror}.") from None
     finally:

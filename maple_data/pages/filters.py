@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from maple_data.pages.contamination import Questions
-from maple_data.pages.outcome import PageContent
+from maple_data.pages.outcome import PageContent, storable
 
 
 @dataclass(frozen=True)
@@ -22,5 +22,5 @@ class Filters:
         if self.max_tokens is not None and tokens > self.max_tokens:
             return "too_many_tokens", None
         if self.questions is not None and (question := self.questions.match(page.text)):
-            return "contaminated", question
+            return "contaminated", storable(question)
         return None

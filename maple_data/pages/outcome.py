@@ -8,12 +8,17 @@ from numpy.typing import NDArray
 from maple_core.errors import MapleError
 
 
+def storable(text: str) -> str:
+    """MuPDF quotes a file's raw bytes in its messages, and the ledger holds only UTF-8."""
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
 class PdfError(MapleError):
     """A file or a page cannot be read. `reason` is one word for the ledger, and `detail` a sentence."""
 
     def __init__(self, reason: str, detail: str) -> None:
         super().__init__(reason, detail)
-        self.reason, self.detail = reason, detail
+        self.reason, self.detail = reason, storable(detail)
 
     def __str__(self) -> str:
         return self.detail

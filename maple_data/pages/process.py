@@ -7,9 +7,10 @@ import numpy as np
 import pymupdf
 import xxhash
 from numpy.typing import NDArray
+from pymupdf import mupdf
 
 from maple_data.pages.foreground import detect_foreground
-from maple_data.pages.outcome import PageContent, PageOptions, PdfError
+from maple_data.pages.outcome import PageContent, PageOptions, PdfError, storable
 from maple_data.pages.render import render_page
 from maple_data.pages.text import extract_text
 
@@ -31,12 +32,12 @@ def process_page(
     pymupdf.TOOLS.mupdf_warnings()
     try:
         page = document[number]
-        images = page.get_images()
-        _check_images(images, options.max_image_pixels)
         content = page.get_displaylist()
         reading = pymupdf.TOOLS.mupdf_warnings()
         if lost := _LOST_CONTENT.search(reading):
             raise PdfError("damaged", f"The page's content is broken: {lost[0]}")
+        images = _drawn_images(page, content)
+        _check_images(images, options.max_image_pixels)
         rendered = render_page(content, options.max_tiles)
         text = extract_text(content)
         drawing = pymupdf.TOOLS.mupdf_warnings()
@@ -65,12 +66,21 @@ def process_page(
         text=text,
         pixel_hash=digest.digest(),
         png=_png(rendered.unpadded) if options.images else None,
-        note=flaw[0] if flaw else None,
+        note=storable(flaw[0]) if flaw else None,
     )
 
 
-def _check_images(images: list[tuple[int, ...]], max_pixels: float) -> None:
-    for _, _, width, height, *_ in images:
+def _drawn_images(page: pymupdf.Page, content: pymupdf.DisplayList) -> list[tuple[int, int]]:
+    """Width and height of each, undecoded. `page.get_images` would list all that the file's pages share."""
+    resources = mupdf.pdf_page_resources(mupdf.pdf_page_from_fz_page(page.this))
+    if not mupdf.pdf_dict_len(mupdf.pdf_dict_gets(resources, "XObject")):
+        return []
+    layout = pymupdf.TextPage(content.get_textpage(flags=pymupdf.TEXT_PRESERVE_IMAGES))
+    return [(image["width"], image["height"]) for image in layout.extractIMGINFO()]
+
+
+def _check_images(images: list[tuple[int, int]], max_pixels: float) -> None:
+    for width, height in images:
         if width * height > max_pixels:
             raise PdfError(
                 "too_many_pixels", f"The page holds a {width} x {height} image, above max_image_megapixels."

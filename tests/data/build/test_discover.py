@@ -3,7 +3,7 @@ import os
 import pytest
 
 from maple_core.errors import MapleError, UsageError
-from maple_data.build.discover import find_pdfs
+from maple_data.build.discover import InputFile, find_pdfs
 
 NAMES = ["A.PDF", "b [1].pdf", "sub/deep/é ü.Pdf", "sub/x.pdf/inner.pdf"]
 
@@ -33,6 +33,7 @@ def test_files_and_globs(folder, monkeypatch):
     assert sources("b [1].pdf") == ["b [1].pdf"]
     assert sources("*.pdf") == ["b [1].pdf"]
     assert sources("sub/d*") == ["deep/é ü.Pdf"]
+    assert sources("**/*.pdf") == ["b [1].pdf", "sub/x.pdf/inner.pdf"]
 
 
 def test_a_list_of_paths_keeps_names_and_reports_those_missing(folder):
@@ -48,8 +49,22 @@ def test_what_cannot_be_read_is_listed_and_not_opened(tmp_path):
     assert [bool(file.error) for file in find_pdfs([tmp_path])] == [True, True]
 
 
+def test_a_list_may_name_files_that_are_not_utf8(tmp_path):
+    (tmp_path / os.fsdecode(b"caf\xe9.pdf")).touch()
+    (tmp_path / "list.txt").write_bytes(b"./caf\xe9.pdf\n")
+    assert [(f.source, f.error) for f in find_pdfs([tmp_path / "list.txt"])] == [("caf\\xe9.pdf", "")]
+
+
+def test_an_address_is_the_same_place_under_a_new_signature_but_not_under_a_new_query():
+    queries = ["id=1&X-Amz-Signature=a&X-Amz-Date=1", "id=1&X-Amz-Signature=b", "id=2&X-Amz-Signature=a"]
+    first, again, other = (InputFile(f"http://127.0.0.1/get?{query}", "").origin for query in queries)
+    assert first == again != other
+
+
 def test_no_input_is_an_error(tmp_path):
     with pytest.raises(UsageError, match="does not exist"):
         find_pdfs([tmp_path / "nowhere"])
+    with pytest.raises(MapleError, match="Protocol not known"):
+        find_pdfs(["s4://bucket/list.txt"])
     with pytest.raises(MapleError, match="no PDFs"):
         find_pdfs([tmp_path])

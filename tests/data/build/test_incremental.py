@@ -71,6 +71,8 @@ def test_limit_is_a_total_and_lifting_it_gives_the_whole_dataset(run, tmp_path):
     first = run(limit=4).summary
     assert (first["files"], first["pages"], first["pending"]) == (2, 4, 2)
     assert run(limit=4).new_pages == 0
+    write_pdf(tmp_path / "in/a.pdf", *(f"a page {n}" for n in range(3)), garbage=3, deflate=True)
+    assert run(limit=2).summary["pages"] == 4  # A lower limit loses nothing, though a file has changed.
     assert run().new_pages == 5
     assert texts(tmp_path / "out") == [
         (f"{name}.pdf", f"{name} page {n}") for name in "abc" for n in range(3)
@@ -86,6 +88,11 @@ def test_a_build_repairs_the_shards_that_are_missing_or_that_verify_found_damage
     missing.unlink()
     flipped.write_bytes(bytes([flipped.read_bytes()[0] ^ 1]) + flipped.read_bytes()[1:])
     assert verify(out).damaged_pages == 4
+
+    # Without their PDF the shards cannot be redone, so they stay for a copy to mend.
+    write_pdf(tmp_path / "other/b.pdf", None)
+    assert run(pdfs=tmp_path / "other").summary["written"] == 6
+    assert flipped.exists()
     assert run().new_pages == 4
     assert verify(out).ok
     assert rows(out) == before

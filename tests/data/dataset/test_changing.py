@@ -73,6 +73,22 @@ def test_remove_takes_a_document_out_of_the_files_themselves(made, tmp_path):
     assert open_dataset(tmp_path / "hf").fingerprint != open_dataset(made).fingerprint
 
 
+def test_remove_refuses_a_name_that_two_documents_share(tmp_path):
+    write_dataset([dataclasses.replace(page, source="paper.pdf") for page in PAGES], tmp_path / "d")
+    with pytest.raises(UsageError, match="3 different documents"):
+        remove(tmp_path / "d", ["paper.pdf"])
+    remove(tmp_path / "d", [PAGES[0].doc_id])
+    assert len(open_dataset(tmp_path / "d")) == 6
+
+
+def test_remove_gets_rid_of_a_damaged_shard(made):
+    for path in made.glob("data/*/*/text/c/0"):
+        path.unlink()
+    remove(made, ["folder/doc 1.pdf"])
+    assert verify(made).ok
+    assert open_dataset(made).summary()["pending"] == 6
+
+
 def test_remove_of_an_unknown_name_removes_nothing(made):
     with pytest.raises(UsageError, match=r"Did you mean 'folder/doc 1\.pdf'"):
         remove(made, ["folder/doc 0.pdf", "doc 1.pdf"])

@@ -24,6 +24,7 @@ def outcomes(path, seconds=60, memory_mb=2000):
             try:
                 found.append(sandbox.render(str(path), "id", number, OPTIONS)[1].text)
             except PdfError as error:
+                assert error.detail.encode()
                 found.append(error.reason)
     return found
 
@@ -36,6 +37,7 @@ def outcomes(path, seconds=60, memory_mb=2000):
         (pdfs.huge_image, {}, "too_many_pixels"),
         (pdfs.broken_stream, {}, "damaged"),
         (pdfs.missing_stream, {}, "damaged"),
+        (pdfs.missing_object, {}, "damaged"),
         (None, {}, ""),
     ],
 )
@@ -90,7 +92,7 @@ def test_each_unreadable_file_has_its_own_reason(tmp_path, data, reason):
     assert error.value.reason == reason
 
 
-@pytest.mark.parametrize("data", [BOOK + b"<html>" * 5000, b"junk\n" + BOOK, BOOK[:-6]], ids=range(3))
+@pytest.mark.parametrize("data", [BOOK + b"<p>no object" * 5000, b"junk\n" + BOOK, BOOK[:-6]], ids=range(3))
 def test_sloppy_but_whole_files_open(tmp_path, data):
     (tmp_path / "a.pdf").write_bytes(data)
     assert outcomes(tmp_path / "a.pdf") == [f"page {n}" for n in range(8)]

@@ -1,0 +1,97 @@
+"""Runs the README's commands as they are written. tests/test_packaging.py covers its pip lines."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+from maple_data.cli import app as data_app
+from maple_train.cli import app as train_app
+from pipelines.demo import make_samples
+from tests.stand_in_hub import stand_in_hub
+from tests.train import tiny
+
+ROOT = Path(__file__).parents[1]
+README = (ROOT / "README.md").read_text()
+COMMANDS = [
+    shlex.split(line, comments=True)
+    for block in re.findall(r"```sh\n(.*?)```", README, re.DOTALL)
+    for line in block.splitlines()
+]
+
+
+def shorten(path):
+    """What a user in a hurry would change in the starter config."""
+    config = yaml.safe_load(path.read_text())
+    config["batch"] = {"tokens": 512}
+    config["validation"] = {"samples": 0}
+    for stage in config["stages"]:
+        stage["steps"] = 1
+    path.write_text(yaml.safe_dump(config))
+
+
+def test_the_commands_and_the_example_work_in_order(tmp_path, monkeypatch, capsys):
+    assert {words[0] for words in COMMANDS} == {"make", "pip", "maple-data", "maple-train"}
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MAPLE_CACHE", str(tmp_path / "cache"))
+    make_samples(tmp_path / "papers")
+    # A folder of the model's name stands in for the download.
+    tiny.save_llm("llama", tmp_path / "HuggingFaceTB/SmolLM2-135M")
+    (tmp_path / "gsm8k").mkdir()
+    sums = ({"question": f"What is {n} + 1?", "answer": f"Add one.\n#### {n + 1}"} for n in range(6))
+    (tmp_path / "gsm8k/gsm8k_test.jsonl").write_text("\n".join(map(json.dumps, sums)))
+
+    with stand_in_hub(tmp_path / "hub") as hub:
+        for program, *arguments in COMMANDS:
+            if app := {"maple-data": data_app, "maple-train": train_app}.get(program):
+                result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+                assert result.exit_code == 0, (arguments, result.output)
+                if arguments[0] == "init":
+                    shorten(Path(arguments[1]))
+        assert "manifest.json" in hub.dataset("user/name").files
+    assert all(
+        Path(made).exists() for made in ("dataset.html", "report.html", "runs/maple/model/config.json")
+    )
+    exec(re.search(r"```python\n(.*?)```", README, re.DOTALL)[1])
+    assert ", 64) (" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "words", [*(words for words in COMMANDS if words[0] == "make"), ["make", "demo", "PDFS=it's $(a) `b`;c"]]
+)
+def test_make_calls_the_programs_that_the_other_tests_run(tmp_path, words):
+    """The real programs would install the project again, and run this test again."""
+    for program in ("python", "ruff", "mypy", "lint-imports", "pytest"):
+        (tmp_path / program).write_text(f'#!/bin/sh\nprintf "%s\\n" {program} "$@"\n')
+        (tmp_path / program).chmod(0o755)
+    line = [*words, "--silent", "--old-file=.venv/.installed", f"BIN={tmp_path}"]
+    environment = {"PATH": os.environ["PATH"]}
+    called = subprocess.run(
+        line, cwd=ROOT, env=environment, capture_output=True, text=True, check=True
+    ).stdout
+    if words[1] == "demo":
+        pdfs = [part for word in words[2:] for part in ("--pdfs", word.removeprefix("PDFS="))]
+        assert called.splitlines() == ["python", "pipelines/demo.py", *pdfs]
+    else:
+        assert {"ruff", "mypy", "lint-imports", "pytest"} <= set(called.splitlines())
+
+
+def test_links_in_the_docs_lead_somewhere():
+    def anchors(page):
+        titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+    broken = []
+    for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
+        prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((page.name, path, anchor))
+    assert broken == []
