@@ -86,7 +86,7 @@ class Places:
 
 @dataclass(frozen=True)
 class PixelTargets:
-    """What the pixel loss decodes of one page."""
+    """What the pixel loss decodes in one call: cells of one page, or of any if they decode alone."""
 
     cells: Tensor
     """[C], into the batch's latents."""
@@ -201,7 +201,7 @@ def pack_pages(
         decoder_groups=Groups.of(decoded_rows.group),
         time=torch.from_numpy(np.concatenate(times)),
         noise=torch.from_numpy(np.concatenate(noises)),
-        pixel_targets=tuple(pixel_targets),
+        pixel_targets=tuple(pixel_targets) if whole_tiles else _in_one_call(pixel_targets),
     )
 
 
@@ -218,6 +218,22 @@ def _shifted(cells: _Rows, side: int) -> _Rows:
     """A start vector, then all cells but the last: token i is read to predict cell i."""
     start = cells.take(slice(1))._replace(slot=np.array([side**2]), rank=np.array([-1]), xy=np.zeros((1, 2)))
     return _join([start, cells.take(slice(-1))])
+
+
+def _in_one_call(pages: Sequence[PixelTargets]) -> tuple[PixelTargets, ...]:
+    """Cells that decode alone need no page round them. Those with pixels stay apart from those without."""
+    merged = []
+    for has_pixels in (False, True):
+        if group := [page for page in pages if (page.pixels is not None) == has_pixels]:
+            cells, pos_2d = (
+                torch.cat([page.cells for page in group]),
+                torch.cat([page.pos_2d for page in group]),
+            )
+            pixels = (
+                torch.cat([page.pixels for page in group if page.pixels is not None]) if has_pixels else None
+            )
+            merged.append(PixelTargets(cells, pos_2d, group[0].background, torch.arange(len(cells)), pixels))
+    return tuple(merged)
 
 
 def _pixel_targets(

@@ -13,13 +13,11 @@ from torch import Tensor
 Batch = TypeVar("Batch")
 
 
-@dataclass(frozen=True)
+# Not a dataclass: torch.compile reads every field of those, and would trace each set of lengths anew.
 class Sequences:
-    lengths: list[int]
-    bounds: Tensor
-    """int32 [len(lengths) + 1]: where each sequence starts, then the total."""
-    positions: Tensor
-    """[T]: each token's place in its own sequence."""
+    def __init__(self, lengths: list[int], bounds: Tensor, positions: Tensor) -> None:
+        """int32 `bounds`: each sequence's start, then the total. `positions` [T] restart with each."""
+        self.lengths, self.bounds, self.positions = lengths, bounds, positions
 
     @classmethod
     def of(cls, lengths: Iterable[int]) -> Self:
@@ -52,6 +50,6 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
         value = value.to(device, non_blocking=True)
     elif isinstance(value, tuple):
         value = tuple(to_device(item, device) for item in value)
-    elif dataclasses.is_dataclass(type(value)):
+    elif isinstance(value, Sequences) or dataclasses.is_dataclass(type(value)):
         value = type(value)(**{name: to_device(item, device) for name, item in vars(value).items()})
     return value

@@ -26,6 +26,9 @@ def place(model: MapleModel, runtime: RuntimeConfig, world: World, llm_dtype: to
     if model.has_visual:
         visual_blocks = [*model.visual.f_mar.blocks, *model.visual.g_mar.blocks]
         head_blocks = list(model.visual.head.blocks)
+    if runtime.compile:
+        # transformers' layers share decorators, traced anew for each kind of layer and gradient mode.
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
     for block in (*blocks, *visual_blocks, *head_blocks):
         # Replacing `forward`, rather than wrapping the block, keeps the parameters' names.
         if runtime.compile:

@@ -2,12 +2,11 @@
 
 import contextlib
 import datetime
-import ipaddress
 import os
-import socket
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -102,7 +101,7 @@ def join_world(runtime: RuntimeConfig) -> Iterator[World]:
             dist.init_process_group(
                 "nccl" if on_gpu else "gloo",
                 device_id=world.device if on_gpu else None,
-                **_loopback_options(world),
+                **_one_machine_options(world),
             )
         try:
             control = dist.new_group(backend="gloo", timeout=_PATIENCE)
@@ -113,22 +112,17 @@ def join_world(runtime: RuntimeConfig) -> Iterator[World]:
                 dist.destroy_process_group()
 
 
-def _loopback_options(world: World) -> dict[str, Any]:
-    """Keep a job that meets on this machine's loopback address off its other interfaces."""
-    host = os.environ["MASTER_ADDR"]
-    try:
-        if not ipaddress.IPv4Address("127.0.0.1" if host == "localhost" else host).is_loopback:
-            return {}
-    except ValueError:
+def _one_machine_options(world: World) -> dict[str, Any]:
+    """Keep a job on one machine off the network: its processes talk on loopback and meet in a file."""
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE", "")
+    if os.environ.get("LOCAL_WORLD_SIZE") != str(world.size):
         return {}
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+    # torchrun gives each attempt a fresh folder, and each rank a subfolder of it for this file.
+    if not error_file.endswith("error.json"):
         return {}
-    # Left to itself, rank 0's store would listen on every interface.
-    port = int(os.environ["MASTER_PORT"])
-    listener = socket.create_server((host, port)).detach() if world.leads else None
-    store = dist.TCPStore(host, port, world.size, world.leads, master_listen_fd=listener)
+    store = dist.FileStore(str(Path(error_file).parents[1] / "maple-store"), world.size)
     return {"store": store, "rank": world.rank, "world_size": world.size}
 
 

@@ -3,9 +3,10 @@
 import multiprocessing
 import os
 import signal
-import socket
 import sys
+import tempfile
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -41,6 +42,14 @@ def assert_identical(output, reference):
     torch.testing.assert_close(*exported, rtol=0, atol=0)
 
 
+def assert_close(output, reference, event="train"):
+    """Every figure agrees to a relative 1e-5."""
+    for line, expected in zip(lines(output, event), lines(reference, event), strict=True):
+        assert line == {
+            k: v if isinstance(v, str) else pytest.approx(v, rel=1e-5) for k, v in expected.items()
+        }
+
+
 def _child(config, environment, interrupt):
     os.environ.update(environment)
     if interrupt:
@@ -66,11 +75,12 @@ def train_in_processes(config, ranks=None, interrupt=None):
     `interrupt` is (signal, text, n): the last rank gets that signal just before its nth operation on a file
     with `text` in its path.
     """
-    environments = [{}]
-    if ranks:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
-        environments = [shared | {"WORLD_SIZE": str(ranks), "RANK": str(rank)} for rank in range(ranks)]
+    attempt = tempfile.TemporaryDirectory()
+    shared = {"MASTER_ADDR": "127.0.0.1", "WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+    environments = [
+        shared | {"RANK": str(rank), "TORCHELASTIC_ERROR_FILE": f"{attempt.name}/{rank}/error.json"}
+        for rank in range(ranks or 0)
+    ] or [{}]
     children = [
         _PROCESSES.Process(
             target=_child, args=(config, os.environ | own, own is environments[-1] and interrupt)
@@ -87,3 +97,4 @@ def train_in_processes(config, ranks=None, interrupt=None):
         for child in children:
             if child.is_alive():
                 os.kill(child.pid, signal.SIGKILL)
+        attempt.cleanup()

@@ -8,6 +8,7 @@ from maple_train.data.sequences import Sequences
 from maple_train.model import cross_entropy
 from maple_train.model.backbone import Backbone
 from maple_train.model.cross_entropy import LogitRule, chunked_cross_entropy
+from maple_train.model.mar import Block
 from tests.train import tiny
 
 CPU = torch.device("cpu")
@@ -92,3 +93,16 @@ def test_the_cross_entropy_is_exact_and_never_holds_more_than_a_chunk_of_logits(
     assert largest.size == 16 * 500
     torch.testing.assert_close(loss, whole)
     torch.testing.assert_close(gradients, torch.autograd.grad(0.3 * whole, leaves))
+
+
+def test_a_compiled_block_is_not_traced_again_for_new_lengths():
+    block, graphs = Block(32, 2, causal=False), []
+    compiled = torch.compile(
+        block.forward, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    traced = []
+    for lengths in ([3, 4], [9, 2, 5], [6, 1, 1, 2]):
+        x, sequences = torch.randn(sum(lengths), 32), Sequences.of(lengths)
+        torch.testing.assert_close(compiled(x, sequences), block(x, sequences))
+        traced.append(len(graphs))
+    assert 0 < traced[0] == traced[-1]

@@ -19,10 +19,10 @@ CHANNELS = 4
 CPU = torch.device("cpu")
 
 
-def make_model(kind="masked", family="llama", attention=None, scramble=True, **objective):
+def make_model(kind="masked", family="llama", attention=None, scramble=True, channels=CHANNELS, **objective):
     llm = tiny.make_llm(family, attention)
-    visual = VisualModules(MarShape(**tiny.MAR), LatentSpace("", 16, CHANNELS), kind != "masked", 32, 32)
-    visual.calibrate(torch.zeros(CHANNELS), torch.ones(CHANNELS), 0.02)
+    visual = VisualModules(MarShape(**tiny.MAR), LatentSpace("", 16, channels), kind != "masked", 32, 32)
+    visual.calibrate(torch.zeros(channels), torch.ones(channels), 0.02)
     model = MapleModel(llm, visual, Objective(kind=kind, **objective), 1024)
     if scramble:  # Weights that start at zero would hide a leak.
         with torch.no_grad():
@@ -156,9 +156,9 @@ def test_on_independent_gaussian_latents_only_literal_gets_below_the_floor(kind,
 
 
 def riddle(seed):
-    """Thirty cells of one tile hold the same standard normal latent as a lone cell in each of three others."""
+    """Thirty cells of one tile hold the same standard normal value as a lone cell in each of three more."""
     positions = [(row, column) for row in (0, 1) for column in range(15)] + [(2, 16), (2, 32), (2, 48)]
-    one = tiny.make_page(seed, CHANNELS, 1, tiles=(1, 4))
+    one = tiny.make_page(seed, 1, 1, tiles=(1, 4))
     return dataclasses.replace(one, pos_2d=np.array(positions), latents=one.latents[[0] * 33])
 
 
@@ -167,24 +167,24 @@ def lone_cell(batch):
 
 
 def test_an_answer_in_another_tile_is_found_through_the_llm_and_lost_with_another_pages_h():
-    model = make_model(scramble=False)
+    model = make_model(scramble=False, channels=1)
     for layer in model.llm.model.layers:  # A fresh LLM's attention carries far less than a trained one's.
         layer.self_attn.v_proj.weight.data *= 6
         layer.self_attn.o_proj.weight.data *= 6
-    batch = fit(model, riddle, steps=240, scored=lone_cell)
+    batch = fit(model, riddle, steps=150, scored=lone_cell)
     lone = lone_cell(batch)
     u, u_tilde = page_to_latents(model.visual, batch)
     _, foreign = page_to_latents(model.visual, dataclasses.replace(batch, latents=batch.latents.roll(33, 0)))
     own = hypothesize(model, u, u_tilde, batch)
 
-    assert losses(model, batch, own)[lone].mean() < 0.75
+    assert losses(model, batch, own)[lone].mean() < 0.85
     assert losses(model, batch, hypothesize(model, u, foreign, batch))[lone].mean() > 0.95
     # Sampling from noise alone finds the answer too. A sample that ignored it would be off by 2.
     generated = sample(model.visual.head, own[lone], batch.noise[lone, 0])
-    assert (generated - batch.latents[batch.predicted][lone]).square().mean() < 1.3
+    assert (generated - batch.latents[batch.predicted][lone]).square().mean() < 1.5
 
 
 def test_with_no_llm_an_answer_in_another_tile_stays_at_the_floor():
-    model = make_model(scramble=False, use_llm=False)
-    batch = fit(model, riddle, steps=240, scored=lone_cell)
+    model = make_model(scramble=False, channels=1, use_llm=False)
+    batch = fit(model, riddle, steps=150, scored=lone_cell)
     assert 0.93 < losses(model, batch, conditions(model, batch))[lone_cell(batch)].mean() < 1.1

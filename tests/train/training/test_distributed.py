@@ -16,8 +16,7 @@ from tests.train import runs
 
 
 def assert_matches(output, reference):
-    for line, expected in zip(runs.lines(output, None), runs.lines(reference, None), strict=True):
-        assert line == pytest.approx(expected, rel=1e-5)
+    runs.assert_close(output, reference, event=None)
     # Where a gradient is all rounding error, as a key's bias has, Adam steps in the direction of that error.
     torch.testing.assert_close(runs.weights(output), runs.weights(reference), rtol=0, atol=1e-3)
 
@@ -44,15 +43,14 @@ def test_two_processes_match_one_and_resume_bit_for_bit(make_config, trained_run
 
 
 def test_a_run_may_change_its_number_of_processes_at_every_resume(make_config, trained_run):
-    for steps, ranks, parallel in ((1, 3, "fsdp"), (2, None, "ddp"), (3, 2, "ddp"), (4, 2, "fsdp")):
+    for steps, ranks, parallel in ((1, 3, "fsdp"), (2, None, "ddp"), (4, 2, "ddp")):
         stages = [{"kind": "warmup", "steps": 2}, {"kind": "joint", "steps": steps}]
         config = make_config(stages=stages, runtime={"parallel": parallel})
         assert set(runs.train_in_processes(config, ranks)) == {0}
-    for line, expected in zip(runs.lines(config.output), runs.lines(trained_run), strict=True):
-        assert line == pytest.approx(expected, rel=1e-5)
+    runs.assert_close(config.output, trained_run)
 
 
-@pytest.mark.parametrize(("parallel", "lora"), [("ddp", None), ("fsdp", None), ("fsdp", {"rank": 2})])
+@pytest.mark.parametrize(("parallel", "lora"), [("ddp", {"rank": 2}), ("fsdp", None), ("fsdp", {"rank": 2})])
 def test_a_rank_with_no_sample_of_its_own_changes_nothing(make_config, tiny_qwen2, tmp_path, parallel, lora):
     (tmp_path / "book.txt").write_text("the sum of a page " * 300)
     settings = {

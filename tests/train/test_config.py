@@ -1,0 +1,159 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from maple_core.errors import UsageError
+from maple_core.settings import Section, read_yaml
+from maple_data.config import BuildConfig
+from maple_train.cli import app
+from maple_train.config import MAR_PRESETS, TrainConfig
+from maple_train.config_file import check_config, load_config
+from maple_train.training.optimizer import peak_rates, rates_at
+
+ROOT = Path(__file__).parents[2]
+SHORTEST = """\
+output: runs/maple
+model: {llm: HuggingFaceTB/SmolLM2-135M, mar: tiny}
+data: {pages: maple-dataset, text: pages}
+batch: {tokens: 2048}
+checkpoint: {every: 100}
+stages:
+  - {kind: warmup, steps: 40}
+  - {kind: joint, steps: 80}
+"""
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def load_text(text, *overrides):
+        Path("config.yaml").write_bytes(text.encode())
+        return load_config("config.yaml", overrides)
+
+    return load_text
+
+
+def test_a_bom_crlf_and_a_bare_exponent_read_as_meant(load):
+    text = SHORTEST.replace("steps: 80", "steps: 80, lr: 1e-4")
+    config = load("\ufeff" + text.replace("\n", "\r\n"))
+    assert config == load(text)
+    assert (config.stages[1].lr, config.model.mar) == (0.0001, MAR_PRESETS["tiny"])
+
+
+def test_every_mistake_is_reported_at_once_with_its_key_and_the_nearest_name(load):
+    text = SHORTEST.replace("mar: tiny", "mar: tinny").replace("tokens:", "tokns:").replace("joint", "jiont")
+    with pytest.raises(UsageError) as raised:
+        load(text + "  - {kind: sft}\nlr: 1e-4\n", "checkpoint.every=0")
+    expected = [
+        r"model\.mar: .*'tiny'",
+        r"batch\.tokns: .*'tokens'",
+        r"stages\.1\.kind: .*'joint'",
+        r"stages\.2: .*steps and epochs",
+        r"data\.sft: is required",
+        r"lr: .*'optimizer\.lr'",
+        r"checkpoint\.every: .*1",
+        r"data\.pages: maple-dataset does not exist",
+    ]
+    assert [pattern for pattern in expected if not re.search(pattern, str(raised.value))] == []
+    assert f"{len(expected)} mistakes" in str(raised.value)
+
+
+def test_missing_inputs_are_all_named_before_anything_loads(load):
+    config = load(SHORTEST, "data.text=[pages, notes/*.md, HuggingFaceTB/finemath]")
+    with pytest.raises(UsageError, match=r"(?s)2 mistakes.*maple-dataset.*notes/\*\.md"):
+        check_config(config)
+
+
+def test_a_bad_config_exits_with_2_and_one_json_object(load):
+    load(SHORTEST)
+    result = CliRunner().invoke(app, ["run", "config.yaml", "objective.mask_ration=0.5", "--json"])
+    assert result.exit_code == 2
+    assert "'mask_ratio'" in json.loads(result.stdout)["error"]
+    assert not Path("runs").exists()
+
+
+def test_the_starter_is_the_shortest_config_and_its_comments_show_the_true_defaults(load):
+    assert CliRunner().invoke(app, ["init", "starter.yaml"]).exit_code == 0
+    text = Path("starter.yaml").read_text()
+    uncommented = re.sub(r"(?m)^  # (?!text:|sft:)(\w+: )", r"  \1", text)
+    with_real_text = re.sub(r"(?m)^  # (text:|  - )", r"  \1", text.replace("  text: pages", "  #"))
+    assert uncommented != text
+    assert load(text) == load(uncommented) == load(SHORTEST)
+    assert [source.weight for source in load(with_real_text).data.text] == [1, 1, 2]
+
+
+def test_init_never_replaces_a_file(load):
+    load(SHORTEST)
+    assert CliRunner().invoke(app, ["init"]).exit_code == 2
+    assert Path("config.yaml").read_text() == SHORTEST
+
+
+def test_extends_merges_sections_and_refuses_a_circle(load):
+    Path("base.yaml").write_text(SHORTEST)
+    config = load("extends: base.yaml\nmodel: {mar: small}\nstages: [{kind: text, epochs: 1}]")
+    assert (config.model.llm, config.model.mar) == ("HuggingFaceTB/SmolLM2-135M", MAR_PRESETS["small"])
+    assert len(config.stages) == 1
+    with pytest.raises(UsageError, match="extends itself"):
+        load("extends: config.yaml")
+
+
+def test_rates_warm_up_then_decay_and_a_warmup_stages_lr_is_the_visual_one(load):
+    config = load(SHORTEST, "optimizer={lr: 1, warmup_steps: 2, decay: cosine}", "stages.0.lr=0.5")
+    warmup, joint = config.stages
+    assert peak_rates(config, warmup) == {"lr": 0, "visual_lr": 0.5}
+    rates = [rates_at(config, joint, step, 6)["lr"] for step in (1, 2, 4, 6)]
+    assert rates == pytest.approx([0.5, 1, 0.55, 0.1])
+    assert peak_rates(load(SHORTEST, "model.mar=base"), joint) == {"lr": 1e-5, "visual_lr": 1e-4}
+
+
+def test_the_manual_names_every_key():
+    manual = (ROOT / "docs" / "training.md").read_text()
+    keys = [
+        f"{name}.{key}"
+        for name, field in TrainConfig.model_fields.items()
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
+        for key in field.annotation.model_fields
+    ]
+    assert [key for key in keys if f"`{key}`" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("folder", "llm"),
+    [
+        ("qwen2.5-1.5b", "Qwen/Qwen2.5-1.5B"),
+        ("llama3.1-8b", "meta-llama/Llama-3.1-8B"),
+        ("internlm2-1.8b", "internlm/internlm2-1_8b"),
+    ],
+)
+def test_the_papers_recipes_differ_only_as_their_arms_must(folder, llm):
+    arms = {path.stem: load_config(path) for path in (ROOT / "pipelines" / "paper" / folder).glob("*.yaml")}
+    maple, kinds = (
+        arms["maple"],
+        {name: " ".join(stage.kind for stage in arm.stages) for name, arm in arms.items()},
+    )
+    assert kinds == {
+        **dict.fromkeys(("maple", "maple-blank"), "warmup joint"),
+        **dict.fromkeys(("tp", "tp-blank"), "text"),
+        **dict.fromkeys(("maple-sft", "tp-sft"), "sft"),
+    }
+    for name, arm in arms.items():
+        assert (arm.model.llm, arm.output) == (llm, Path("runs", folder, name))
+        assert arm.model.trust_remote_code == folder.startswith("internlm")
+        assert (arm.optimizer, arm.batch, arm.objective) == (maple.optimizer, maple.batch, maple.objective)
+    assert "kind" in maple.objective.model_fields_set
+    assert arms["tp"].stages[0].steps == arms["tp-blank"].stages[0].steps == maple.stages[1].steps
+    assert arms["tp"].data == maple.data
+    assert arms["tp-blank"].data.text == arms["maple-blank"].data.text != maple.data.text
+    assert [Path(arms[f"{name}-sft"].model.start_from) for name in ("maple", "tp")] == [
+        maple.output,
+        arms["tp"].output,
+    ]
+
+
+def test_the_papers_datasets_keep_pixels_and_use_a_diffusers_vae():
+    build = BuildConfig.model_validate(read_yaml(ROOT / "pipelines" / "paper" / "build.yaml") | {"pdfs": "x"})
+    assert (build.vae, build.images) == ("black-forest-labs/FLUX.2-small-decoder", True)
