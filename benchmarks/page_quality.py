@@ -1,6 +1,6 @@
 """What the tokens keep of a page: legibility, PSNR, latent scale, foreground and encoding cost.
 
-    MAPLE_TEST_DATA=data python benchmarks/page_quality.py [quality] [foreground] [cost]
+    MAPLE_TEST_DATA=data python -m benchmarks.page_quality [quality] [foreground] [cost]
 
 Quality is measured on the documents and fonts that pipelines/page_vae.py holds out, and needs
 Tesseract with chi_sim. Everything runs on one core.
@@ -8,12 +8,11 @@ Tesseract with chi_sim. Everything runs on one core.
 
 import io
 import os
-import platform
 import re
-import runpy
 import shutil
 import subprocess
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
@@ -29,14 +28,15 @@ from numpy.typing import NDArray
 from PIL import Image
 from rapidfuzz.distance import LCSseq
 
+from benchmarks.measuring import machine, print_table
 from maple_data.fit.score import cell_psnr, inked_cells
 from maple_data.pages.foreground import INK, detect_foreground
 from maple_data.pages.render import Rendered, render_page
 from maple_data.pages.text import extract_text
 from maple_data.vae import decode_page
 from maple_data.vae.page import BUILT_IN, PageVae, cpu_has_bf16
+from pipelines.page_vae import HELD_OUT_DOCUMENTS, HELD_OUT_FONTS
 
-RECIPE = runpy.run_path(str(Path(__file__).parents[1] / "pipelines" / "page_vae.py"))
 WORD, HANZI = re.compile(r"[A-Za-z]{2,}"), re.compile("[\u4e00-\u9fff]")
 PROSE = 200
 """A page with this many words, or Chinese characters, is prose."""
@@ -73,7 +73,7 @@ def language_of(text: str) -> str | None:
 def held_out_samples(corpus: Path, fonts: Path, count: int) -> Iterator[Sample]:
     """Pages of each held-out document, prose where it has some; then that prose in each held-out font."""
     texts = {"eng": "", "chi_sim": ""}
-    for name in sorted(RECIPE["HELD_OUT_DOCUMENTS"]):
+    for name in sorted(HELD_OUT_DOCUMENTS):
         with pymupdf.open(corpus / name) as pdf:
             prose = [page.number for page in pdf if language_of(extract_text(page))]
             for number in spread(prose or range(len(pdf)), count):
@@ -81,7 +81,7 @@ def held_out_samples(corpus: Path, fonts: Path, count: int) -> Iterator[Sample]:
                 if language := language_of(text):
                     texts[language] += text
                 yield Sample(Path(name).stem, "documents", render_page(pdf[number]), language)
-    for name in RECIPE["HELD_OUT_FONTS"]:
+    for name in HELD_OUT_FONTS:
         font = pymupdf.Font(fontfile=str(next(fonts.rglob(name))))
         if font.has_glyph(ord("数")):
             characters = "".join(re.findall("[\u4e00-\u9fff，。]", texts["chi_sim"]))[:1200]
@@ -107,6 +107,11 @@ def read(image: NDArray[np.uint8], language: str) -> list[str]:
 
 
 def agreement(first: list[str], second: list[str]) -> float:
+    """The share of the two readings' items that are in both, counting repeats."""
+    return 2 * (Counter(first) & Counter(second)).total() / max(len(first) + len(second), 1)
+
+
+def ordered_agreement(first: list[str], second: list[str]) -> float:
     """The share of items in the longest common subsequence, so that order counts too."""
     return 2 * int(LCSseq.similarity(first, second)) / max(len(first) + len(second), 1)
 
@@ -121,19 +126,13 @@ def round_trip(
     return np.asarray(decode_page(vae, noisy, np.argwhere(found.mask), found.background, page.size)), latents
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(str, row)) + " |")
-    print(flush=True)
-
-
 def quality(vae: PageVae, corpus: Path, fonts: Path, count: int) -> None:
     samples = list(held_out_samples(corpus, fonts, count))
     scores, latents = [], []
     for sample in samples:
         decoded, clean = round_trip(vae, sample.page)
         latents.append(clean.astype(np.float32))
-        score = [cell_psnr(vae, inked_cells(sample.page)), np.nan, np.nan, np.nan]
+        score = [cell_psnr(vae, inked_cells(sample.page)), np.nan, np.nan, np.nan, np.nan]
         if sample.language:
             original = sample.page.unpadded
             # The control: how far Tesseract agrees with itself when each pixel moves by a level or two.
@@ -141,7 +140,11 @@ def quality(vae: PageVae, corpus: Path, fonts: Path, count: int) -> None:
             jittered = np.clip(original + jitter, 0, 255).astype(np.uint8)
             truth = read(original, sample.language)
             images = (decoded, round_trip(vae, sample.page, 0.1)[0], jittered)
-            score[1:] = [agreement(truth, read(image, sample.language)) for image in images]
+            readings = [read(image, sample.language) for image in images]
+            score[1:] = [
+                *(agreement(truth, text) for text in readings),
+                ordered_agreement(truth, readings[0]),
+            ]
         scores.append(score)
 
     def row(label: str, chosen: list[bool]) -> list[object]:
@@ -163,13 +166,16 @@ def quality(vae: PageVae, corpus: Path, fonts: Path, count: int) -> None:
             rows.append(
                 row(f"**{label} {group}**", [(s.group, s.language) == (group, language) for s in samples])
             )
-    table(["Held out", "Pages", "PSNR, dB", "OCR agreement", "With latent noise 0.1", "Control"], rows)
+    print_table(
+        ["Held out", "Pages", "PSNR, dB", "OCR agreement", "With latent noise 0.1", "Control", "In order"],
+        rows,
+    )
 
     values = np.concatenate(latents)
     mean, deviation = values.mean(0), values.std(0)
     cells = [inked_cells(sample.page) for sample in samples if sample.group == "documents"]
     noisy = [f"{np.mean([cell_psnr(vae, page, noise) for page in cells]):.1f}" for noise in NOISES]
-    table(["Latents", "Measured"], [
+    print_table(["Latents", "Measured"], [
         ["Channel means", f"{mean.min():.2f} to {mean.max():.2f}"],
         ["Channel deviations", f"{deviation.min():.2f} to {deviation.max():.2f}"],
         ["Largest magnitude", f"{np.abs(values).max():.1f}"],
@@ -218,7 +224,7 @@ def foreground(cell: int, corpus: Path, every: int) -> None:
                 f"{lost / ink:.4%}",
             ]
         )
-    table(["Pages of", "Sampled", "Cells kept", "Of the unpadded page", "Target", "Ink lost"], rows)
+    print_table(["Pages of", "Sampled", "Cells kept", "Of the unpadded page", "Target", "Ink lost"], rows)
 
 
 def cost(vae: PageVae, corpus: Path, every: int) -> None:
@@ -244,7 +250,7 @@ def cost(vae: PageVae, corpus: Path, every: int) -> None:
         [stage, f"{1000 * t / totals[-1]:.1f}", f"{t / totals[0]:.2f}"]
         for stage, t in zip(stages, totals, strict=False)
     ]
-    table(["Stage", "CPU ms a page", "Ratio to bare"], rows)
+    print_table(["Stage", "CPU ms a page", "Ratio to bare"], rows)
 
 
 def main(
@@ -258,15 +264,14 @@ def main(
     """Print the figures of docs/figures/pages.md."""
     parts = parts or list(Part)
     if Part.QUALITY in parts:
-        missing = [name for name in RECIPE["HELD_OUT_FONTS"] if not any(fonts.rglob(name))]
+        missing = [name for name in HELD_OUT_FONTS if not any(fonts.rglob(name))]
         if missing := missing + ["tesseract"] * (not shutil.which("tesseract")):
             raise typer.BadParameter(f"Not installed: {', '.join(missing)}. docs/vae.md lists the packages.")
     torch.set_num_threads(1)
     cv2.setNumThreads(1)
     pymupdf.TOOLS.mupdf_display_errors(False)
-    model, info = PageVae.load(vae), Path("/proc/cpuinfo")
-    cpu = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    print(f"One core of {cpu[1] if cpu else platform.processor()}, {'bf16' if cpu_has_bf16() else 'fp32'}.\n")
+    model = PageVae.load(vae)
+    print(f"{machine()} (one used), {'bf16' if cpu_has_bf16() else 'fp32'}.\n")
     if Part.QUALITY in parts:
         quality(model, data / "corpus", fonts, pages)
     if Part.FOREGROUND in parts:
