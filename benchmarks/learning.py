@@ -167,11 +167,11 @@ def masked_rows(options: argparse.Namespace) -> list[str]:
     ]
 
 
-def causal_row(options: argparse.Namespace, kind: str) -> str:
+def causal_rows(options: argparse.Namespace, kind: str) -> list[str]:
     model, batches = trained(make_config(options, kind, kind=kind), 3 * options.held_out_tokens)
-    return row(
-        f"`{kind}`", sequence_losses(model, batches, lambda b: conditions(model, b), model.visual.head), None
-    )
+    own = sequence_losses(model, batches, lambda b: conditions(model, b), model.visual.head)
+    foreign = sequence_losses(model, batches, lambda b: with_foreign_h(model, b, batches), model.visual.head)
+    return [row(f"`{kind}`", own, None), row(f"`{kind}`, h from another page", foreign, None)]
 
 
 def main() -> None:
@@ -193,7 +193,7 @@ def main() -> None:
     rows = [
         line
         for kind in options.objectives.split(",")
-        for line in (masked_rows(options) if kind == "masked" else [causal_row(options, kind)])
+        for line in (masked_rows(options) if kind == "masked" else causal_rows(options, kind))
     ]
     layers = f"the first {options.layers} layers of " if options.layers else ""
     print(

@@ -1,6 +1,7 @@
 """Config files: reading them with `extends` and overrides, checking them, and writing a starter."""
 
 import glob
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -188,6 +189,6 @@ def _commented(section: Section, skip: Sequence[str] = ()) -> str:
     lines = []
     for name, field in type(section).model_fields.items():
         if name not in skip:
-            value = pydantic.TypeAdapter(field.annotation).dump_json(field.default).decode().strip('"')
+            value = json.dumps(field.default).strip('"')
             lines.append(f"  # {name}: {value}  # {field.description}\n")
     return "".join(lines)

@@ -13,6 +13,7 @@ from maple_core.errors import UsageError
 from maple_data.dataset import Page
 from maple_data.vae import TILE
 from maple_train.config import Objective
+from maple_train.data.pixel_targets import PixelTargets, in_one_call, page_pixel_targets
 from maple_train.data.planner import Span
 from maple_train.data.sequences import Groups, Sequences
 
@@ -85,20 +86,6 @@ class Places:
 
 
 @dataclass(frozen=True)
-class PixelTargets:
-    """What the pixel loss decodes in one call: cells of one page, or of any if they decode alone."""
-
-    cells: Tensor
-    """[C], into the batch's latents."""
-    pos_2d: Tensor
-    background: Tensor
-    scored: Tensor
-    """[S], into `cells`: the predicted ones. The others are context for a VAE that decodes whole tiles."""
-    pixels: Tensor | None
-    """uint8 [S, 3, cell, cell], where the dataset keeps them."""
-
-
-@dataclass(frozen=True)
 class PageBatch:
     """N cells, which make T tokens for the LLM and M targets."""
 
@@ -138,7 +125,7 @@ class _Rows(NamedTuple):
     xy: NDArray[np.float64]
 
     def take(self, rows: NDArray[np.intp] | NDArray[np.bool_] | slice) -> "_Rows":
-        return _Rows(*(column[rows] for column in self))
+        return _Rows(self.cell[rows], self.group[rows], self.slot[rows], self.rank[rows], self.xy[rows])
 
     def places(self) -> Places:
         return Places(*map(torch.from_numpy, (self.slot, self.rank, self.xy.astype(np.float32))))
@@ -184,7 +171,7 @@ def pack_pages(
             chosen = np.isin(tile, random.permutation(np.unique(tile[hidden]))[: segment.pixel_tiles])
             decoded = np.flatnonzero(chosen if whole_tiles else chosen & hidden)
             pixel_targets.append(
-                _pixel_targets(page, cells.cell[decoded], position[decoded], hidden[decoded], cell)
+                page_pixel_targets(page, cells.cell[decoded], position[decoded], hidden[decoded], cell)
             )
         cells_before, groups_before = cells_before + len(kept), int(cells.group.max()) + 1
 
@@ -201,7 +188,7 @@ def pack_pages(
         decoder_groups=Groups.of(decoded_rows.group),
         time=torch.from_numpy(np.concatenate(times)),
         noise=torch.from_numpy(np.concatenate(noises)),
-        pixel_targets=tuple(pixel_targets) if whole_tiles else _in_one_call(pixel_targets),
+        pixel_targets=tuple(pixel_targets) if whole_tiles else in_one_call(pixel_targets),
     )
 
 
@@ -218,39 +205,3 @@ def _shifted(cells: _Rows, side: int) -> _Rows:
     """A start vector, then all cells but the last: token i is read to predict cell i."""
     start = cells.take(slice(1))._replace(slot=np.array([side**2]), rank=np.array([-1]), xy=np.zeros((1, 2)))
     return _join([start, cells.take(slice(-1))])
-
-
-def _in_one_call(pages: Sequence[PixelTargets]) -> tuple[PixelTargets, ...]:
-    """Cells that decode alone need no page round them. Those with pixels stay apart from those without."""
-    merged = []
-    for has_pixels in (False, True):
-        if group := [page for page in pages if (page.pixels is not None) == has_pixels]:
-            cells, pos_2d = (
-                torch.cat([page.cells for page in group]),
-                torch.cat([page.pos_2d for page in group]),
-            )
-            pixels = (
-                torch.cat([page.pixels for page in group if page.pixels is not None]) if has_pixels else None
-            )
-            merged.append(PixelTargets(cells, pos_2d, group[0].background, torch.arange(len(cells)), pixels))
-    return tuple(merged)
-
-
-def _pixel_targets(
-    page: Page, cells: NDArray[np.int64], position: NDArray[np.int64], hidden: NDArray[np.bool_], cell: int
-) -> PixelTargets:
-    pixels = None
-    if (image := page.image) is not None:
-        # Stored pixels end at the page's edge. Cells that cross it repeat its last row or column.
-        height, width, _ = image.shape
-        rows, columns = page.grid
-        padded = np.pad(image, ((0, rows * cell - height), (0, columns * cell - width), (0, 0)), "edge")
-        patches = padded.reshape(rows, cell, columns, cell, 3)[position[hidden, 0], :, position[hidden, 1]]
-        pixels = torch.from_numpy(patches).permute(0, 3, 1, 2)
-    return PixelTargets(
-        cells=torch.from_numpy(cells),
-        pos_2d=torch.from_numpy(position),
-        background=torch.from_numpy(page.background.copy()),
-        scored=torch.from_numpy(np.flatnonzero(hidden)),
-        pixels=pixels,
-    )

@@ -35,16 +35,13 @@ def packed_attention(
             )
             assert isinstance(output, Tensor)
             return output
-    pieces = zip(*(part[None].split(sequences.lengths, dim=1) for part in (query, key, value)), strict=True)
-    outputs = [
-        F.scaled_dot_product_attention(
-            *(part.transpose(1, 2) for part in piece),
-            is_causal=causal,
-            scale=scale,
-            enable_gqa=key.shape[1] != query.shape[1],
-        ).transpose(1, 2)
-        for piece in pieces
-    ]
+    grouped, outputs = key.shape[1] != query.shape[1], []
+    for piece in zip(
+        *(part[None].split(sequences.lengths, dim=1) for part in (query, key, value)), strict=True
+    ):
+        q, k, v = (part.transpose(1, 2) for part in piece)
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=grouped)
+        outputs.append(attended.transpose(1, 2))
     return (torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]).squeeze(0)
 
 

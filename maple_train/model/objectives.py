@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maple_data.vae import Vae
-from maple_train.data.page_layout import PageBatch, PixelTargets
+from maple_train.data.page_layout import PageBatch
+from maple_train.data.pixel_targets import PixelTargets
 from maple_train.data.text import TextBatch
 from maple_train.model.diffusion import denoise
 from maple_train.model.maple import MapleModel

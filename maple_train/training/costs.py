@@ -96,7 +96,7 @@ def stage_memory(
     stage, half = config.stages[index], world.dtype != torch.float32
     number = 2 if half else 4
     frozen_llm = not holds_fp32_llm(config, index)
-    state = (
+    state: float = (
         sizes.llm * (number if frozen_llm else 4)
         + 4 * (sizes.adapters + sizes.visual)
         + 12 * sizes.trained(stage)

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import signal
 import threading
 import time
@@ -45,7 +46,9 @@ def deferred_signals() -> Iterator[StopRequest]:
         nonlocal first
         if not first:
             request.signal, first = number, time.monotonic()
-            logger.info("Saving after this step, then stopping. Ctrl-C again stops at once, without saving.")
+            # Not through the logger: the signal may have come in the middle of one of its writes.
+            if logger.isEnabledFor(logging.INFO):
+                os.write(2, b"\nSaving after this step, then stopping. Ctrl-C again stops without saving.\n")
         # Launchers pass on a Ctrl-C that the terminal has already delivered; that echo is not a second one.
         elif number == signal.SIGINT and time.monotonic() - first > 0.5:
             raise KeyboardInterrupt

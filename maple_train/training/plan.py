@@ -1,19 +1,15 @@
-"""Everything that can be known and checked before a weight is loaded. A dry run is this and no more."""
+"""Everything that can be known and checked before a weight is loaded."""
 
 import itertools
 import logging
 import math
-import os
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from maple_core.errors import MapleError, UsageError
-from maple_core.terminal import byte_size
 from maple_data.vae import Vae
 from maple_train.config import Stage, TrainConfig
 from maple_train.config_file import check_config
@@ -23,11 +19,10 @@ from maple_train.model.maple import assemble
 from maple_train.model.visual import LatentSpace
 from maple_train.training import folder as layout
 from maple_train.training.checkpoints import Progress, read_progress
-from maple_train.training.costs import Sizes, stage_memory
+from maple_train.training.costs import Sizes
 from maple_train.training.folder import INITIAL, Run, Snapshot, is_run, open_run, open_snapshot
 from maple_train.training.pretrained import Pretrained
 from maple_train.training.resume import check_data, check_settings, with_absolute_paths
-from maple_train.training.world import World
 
 logger = logging.getLogger(__name__)
 
@@ -159,88 +154,3 @@ def _check_start(
             problems.append("data.pages: was made with a different VAE from the pages of model.start_from.")
     if problems:
         raise UsageError("\n".join(problems))
-
-
-def describe(plan: Plan, world: World) -> dict[str, Any]:
-    """Parameters, tokens, epochs, disk and memory, with warnings for what will not fit."""
-    config, sizes, streams = plan.config, plan.sizes, plan.inputs.training
-    fill = {
-        name: mean_step_tokens(stream, config.seed, config.batch.tokens) for name, stream in streams.items()
-    }
-    stages: list[dict[str, Any]] = []
-    for index, stage in enumerate(config.stages):
-        steps = len(plan.stage_steps(index))
-        tokens = {name: round(steps * share * fill[name]) for name, share in stage.shares.items()}
-        stages.append(
-            {
-                "kind": stage.kind,
-                "steps": steps,
-                "tokens": sum(tokens.values()),
-                "epochs": {name: count / streams[name].tokens for name, count in tokens.items()},
-                "trained_parameters": sizes.trained(stage),
-                "memory_bytes": round(
-                    stage_memory(sizes, config, index, plan.context, plan.whole_tiles, world)
-                ),
-            }
-        )
-    existing = next(path for path in (config.output, *config.output.parents) if path.exists())
-    summary: dict[str, Any] = {
-        "output": str(config.output),
-        "resumes_at": plan.progress.step,
-        "device": str(world.device),
-        "precision": str(world.dtype).removeprefix("torch."),
-        "processes": world.size,
-        "parameters": {"llm": sizes.llm, "adapters": sizes.adapters, "visual": sizes.visual},
-        "data_tokens": {name: stream.tokens for name, stream in streams.items()},
-        "held_out_tokens": {name: stream.tokens for name, stream in plan.inputs.held_out.items()},
-        "steps": plan.stage_ends[-1],
-        "tokens": sum(stage["tokens"] for stage in stages),
-        "stages": stages,
-        "memory_bytes": max(stage["memory_bytes"] for stage in stages),
-        "device_memory_bytes": _device_memory(world),
-        "disk_bytes": _disk(plan),
-        "free_disk_bytes": shutil.disk_usage(existing).free,
-    }
-    return summary | {"warnings": _warnings(plan, summary)}
-
-
-def _device_memory(world: World) -> int:
-    if world.device.type == "cuda":
-        return torch.cuda.get_device_properties(world.device).total_memory
-    total, container = psutil.virtual_memory().total, Path("/sys/fs/cgroup/memory.max")
-    if container.is_file() and (limit := container.read_text().strip()).isdecimal():
-        total = min(total, int(limit))
-    return total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-
-
-def _disk(plan: Plan) -> int:
-    """At most: initial/, model/, every snapshot, and the kept checkpoints with one more being written."""
-    config, sizes, every = plan.config, plan.sizes, plan.config.checkpoint.snapshot_every
-    snapshots, checkpoints, llm_trained = sizes.visual, [], False
-    for index, stage in enumerate(config.stages):
-        steps, llm_trained = plan.stage_steps(index), llm_trained or stage.trains_llm
-        weights = sizes.visual + llm_trained * sizes.trainable_llm
-        before_end, before_start = steps[-1] - 1, steps[0] - 1
-        snapshots += weights * (1 + (before_end // every - before_start // every if every else 0))
-        saves = 1 + before_end // config.checkpoint.every - before_start // config.checkpoint.every
-        checkpoints += [weights + 2 * sizes.trained(stage)] * min(saves, config.checkpoint.keep + 1)
-    return 4 * (2 * sizes.llm + snapshots + sum(sorted(checkpoints)[-config.checkpoint.keep - 1 :]))
-
-
-def _warnings(plan: Plan, summary: dict[str, Any]) -> list[str]:
-    warnings = [
-        f"stages.{index} ({stage['kind']}) needs about {byte_size(stage['memory_bytes'])} of memory a "
-        f"process, and the device has {byte_size(summary['device_memory_bytes'])}, so it will probably not "
-        "fit. Use model.lora, runtime.activation_checkpointing, a lower batch.micro_tokens, or "
-        "runtime.parallel: fsdp on more devices."
-        for index, stage in enumerate(summary["stages"])
-        if stage["memory_bytes"] > summary["device_memory_bytes"]
-        and plan.stage_ends[index] > plan.progress.step
-    ]
-    if summary["disk_bytes"] > summary["free_disk_bytes"] and not plan.checkpoint:
-        warnings.append(
-            f"The run needs up to {byte_size(summary['disk_bytes'])} of disk, and "
-            f"{byte_size(summary['free_disk_bytes'])} is free. Lower checkpoint.keep, raise "
-            "checkpoint.snapshot_every, or choose another output."
-        )
-    return warnings

@@ -20,9 +20,10 @@ from maple_train.config import TrainConfig
 from maple_train.training.checkpoints import rewind
 from maple_train.training.export import write_llm
 from maple_train.training.folder import INITIAL, MODEL, Run, open_run
+from maple_train.training.forecast import describe
 from maple_train.training.loop import StopRequest, Watchers, deferred_signals, run_stage
 from maple_train.training.metrics import MetricsLog, check_trackers, open_metrics
-from maple_train.training.plan import Plan, describe, make_plan
+from maple_train.training.plan import Plan, make_plan
 from maple_train.training.pretrained import save_pretrained
 from maple_train.training.stage import enter_stage
 from maple_train.training.world import World, join_world, local_world

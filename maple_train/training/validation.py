@@ -16,7 +16,7 @@ from maple_train.training.step import divergence, summed_losses
 
 def validate(stage: ActiveStage, progress: Progress) -> dict[str, float]:
     """Every rank must call this. It records the base model's losses in `progress` on first seeing them."""
-    results = {}
+    results: dict[str, float] = {}
     for stream in stage.plan.inputs.held_out:
         if stream == "image":
             results |= {f"val_loss_{name}": loss for name, loss in _mean_losses(stage, stream).items()}

@@ -16,7 +16,7 @@ from maple_train.training.run import train
 _CLOCKED = ("tokens_per_s", "mfu", "memory_gb", "data_wait_s", "seconds")
 # Children are forked from a process that has done the imports, which take longer than these runs.
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload([__name__, "transformers.models.llama.modeling_llama", "zarr"])
+_PROCESSES.set_forkserver_preload([__name__, "transformers.models.llama.modeling_llama", "zarr", "peft"])
 
 
 def lines(output, event="train"):
