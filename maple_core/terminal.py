@@ -75,7 +75,8 @@ def command(as_json: bool, extra: str) -> Iterator[Output]:
     if as_json and output.data is not None:
         print(json.dumps(output.data, default=str))
     elif output.text:
-        print(printable(output.text))
+        encoding = sys.stdout.encoding or "utf-8"
+        print(printable(output.text).encode(encoding, "backslashreplace").decode(encoding))
     if output.exit_code:
         raise typer.Exit(output.exit_code)
 

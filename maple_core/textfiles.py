@@ -146,9 +146,8 @@ def _csv_rows(path: str | Path) -> Iterator[tuple[int, Any]]:
     if header.lower().startswith("sep="):  # Excel's own way to name the delimiter.
         skipped, header = skipped + 1, next(lines, "")
     csv.field_size_limit(2**31 - 1)
-    reader = csv.reader(
-        itertools.chain([header], lines), delimiter=max(",\t;|", key=header.count), strict=True
-    )
+    delimiter = max("\t,;|" if content_suffix(path) == ".tsv" else ",\t;|", key=header.count)
+    reader = csv.reader(itertools.chain([header], lines), delimiter=delimiter, strict=True)
     try:
         names = [name.strip() for name in next(reader, [])]
         if repeated := {name for name in names if name and names.count(name) > 1}:

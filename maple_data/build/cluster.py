@@ -40,7 +40,10 @@ def loopback_only() -> Iterator[str]:
         mock.patch.dict(os.environ, environment),
         # The variable above is read at import, and the caller may have imported Ray already.
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        mock.patch("ray._private.node.Node.start_api_server", lambda *_, **__: None),
+        mock.patch("ray._private.node.Node.start_api_server"),
+        # The autoscaler and the log forwarder have nothing to do here, and would slow the start.
+        mock.patch("ray._private.node.Node.start_monitor"),
+        mock.patch("ray._private.node.Node.start_log_monitor"),
         tempfile.TemporaryDirectory(prefix="maple-", dir=root, ignore_cleanup_errors=True) as folder,
     ):
         yield folder

@@ -11,7 +11,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -69,10 +69,10 @@ def _is_web(path: str) -> bool:
     return path.startswith(("http://", "https://"))
 
 
-def find_pdfs(inputs: Sequence[str | Path]) -> list[InputFile]:
+def find_pdfs(inputs: Sequence[str | os.PathLike[str]]) -> list[InputFile]:
     """Every PDF under the inputs, once each, sorted by source. An input with none is an error."""
     found: dict[str, InputFile] = {}
-    for given in map(str, inputs):
+    for given in (os.fspath(each) for each in inputs):
         name = given.removeprefix("file://")
         files = list(_remote(name) if is_url(name) else _local(os.path.expanduser(name)))
         if not files:

@@ -40,11 +40,14 @@ def read_metadata(path: str) -> Metadata:
                 raise UsageError(
                     f"{row.where}: the dataset has its own column '{taken[0]}'. Rename this one."
                 )
+            values = {name: v.strip() if isinstance(v, str) else v for name, v in values.items()}
             values = json.loads(json.dumps(values, default=str))  # Parquet's dates become text.
             if table.setdefault(_normal(str(row.values[key])), values) != values:
                 raise UsageError(
                     f"{row.where} gives {row.values[key]} other values than an earlier row does."
                 )
+        if not table:
+            raise UsageError(f"{path} has no rows.")
     except MapleError as error:
         raise UsageError(f"--metadata: {error}") from None
     return table

@@ -57,6 +57,11 @@ class Arm:
         """The `maple-train` command `name` on this run, ready to paste."""
         assert self.run
         target = self.run.folder / "config.yaml" if name == "run" else self.run.folder
+        if name == "eval" and self.results:  # More of the same, not every benchmark in full.
+            scores = self.results[-1].scores
+            tasks = ",".join(dict.fromkeys(score.task for score in scores))
+            options += f" --tasks {tasks} --limit {max(len(score.items) for score in scores)}"
+            options = f"{options.strip()}  # with the same --data, if any"
         return f"maple-train {name} {shlex.quote(str(target))} {options}".strip()
 
 

@@ -39,6 +39,17 @@ def ensure_chat_template(tokenizer: Any) -> bool:
     return True
 
 
+def stop_at_end_of_turn(llm: Any, tokenizer: Any) -> None:
+    """Make generation end at the token that closes an answer, which a base model's eos often is not."""
+    chat = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Reply"}]
+    after = tokenizer.apply_chat_template(chat, tokenize=False).rpartition("Reply")[2].lstrip()
+    closers = [number for token, number in tokenizer.get_added_vocab().items() if after.startswith(token)]
+    ends = llm.generation_config.eos_token_id
+    ends = [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
+    if new := [number for number in closers if number not in ends]:
+        llm.generation_config.eos_token_id = ends + new
+
+
 def messages_of(record: Record, field: str | None) -> list[Message]:
     """The conversation in a row: a list of messages, or a prompt and an answer."""
     prompt, answer = record.find(_PROMPTS), record.find([field] if field else _ANSWERS)
@@ -46,11 +57,13 @@ def messages_of(record: Record, field: str | None) -> list[Message]:
     if chat and not (field and prompt):
         messages = _conversation(record, record.values[chat])
     elif prompt and answer:
-        messages = _turns(record, prompt, "user") + _turns(record, answer, "assistant")
-        extra = record.find(["input"])
-        if extra and extra != prompt and (text := _text(record, record.values[extra])):
-            messages[0]["content"] += f"\n\n{text}"
-        if (system := record.find(["system"])) and record.values[system]:
+        messages = _turns(record, answer, "assistant")
+        if not any(message["role"] == "user" for message in messages):  # Else it repeats the prompt.
+            messages[:0] = _turns(record, prompt, "user")
+            for extra in (record.find(["input"]), record.find(["context"])):
+                if extra and extra != prompt and (text := _text(record, record.values[extra])):
+                    messages[0]["content"] += f"\n\n{text}"
+        if (system := record.find(["system", "system_prompt"])) and record.values[system]:
             messages[:0] = _turns(record, system, "system")
     else:
         raise record.error(

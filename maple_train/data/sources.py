@@ -93,13 +93,17 @@ def locate(source: TextSource, suffixes: Sequence[str] = TEXT_SUFFIXES, commit: 
 
 
 def _local_files(path: str) -> dict[str, str]:
-    files = []
+    files, entered = [], set()
     for match in map(Path, local_matches(path)):
         if not match.is_dir():
             files.append(match)
             continue
         for folder, subfolders, names in os.walk(match, followlinks=True):
-            subfolders[:] = [name for name in subfolders if not name.startswith((".", "__MACOSX"))]
+            if (real := os.path.realpath(folder)) in entered:  # A link back to a folder already read.
+                subfolders.clear()
+                continue
+            entered.add(real)
+            subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "__MACOSX")))
             files += [Path(folder, name) for name in names if not name.startswith(".")]
     stats = {file: file.stat() for file in files}
     return {

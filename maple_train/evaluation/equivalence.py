@@ -31,6 +31,7 @@ _REWRITES = [
         (r"(?<=\d)(?:,\\!\s*|\{,\}|\\,|\\ )(?=\d{3}(?!\d))", ""),
         (r"(?<!\\)\\[][()!]|\\?\$|\\(?:left|right|[bB]igg?[lr]?|displaystyle)(?![a-zA-Z])", ""),
         (r"(?<!\\)\\[,;: ]|\\q?quad|\s+", " "),
+        (rf"(?<=\d)\^\{{?(?:{_TEXT}\{{)?(?:st|nd|rd|th)\}}*$", ""),
         (r"\\[dtc]frac", r"\\frac"),
         (r"(?<=\\\\)\[[\d.]+(?:pt|ex|em|mm)\]", ""),
         (r"^\s*<([^<>,]+)>\s*$", r"\1"),
@@ -83,6 +84,7 @@ def _same(answer: str, gold: str) -> bool:
         return False
     if re.fullmatch("[A-J]", _spelling(gold)) and re.match(r"\W*[A-J](?:[).:]|$)", _unwrapped(answer)):
         return re.sub(r"\W", "", _unwrapped(answer))[0] == _spelling(gold)  # "(C) 12" picks option C
+    answer = re.sub(rf"^(?:{_TEXT}\{{ ?\([A-E]\) ?\}}|\([A-E]\) ) *(?=\S)", "", answer)  # "(B) 12" is 12
     outside_brackets = re.sub(r"\([^()]*\)|\{[^{}]*\}", "", answer)
     if "=" in outside_brackets and "=" not in gold and not re.search(r"[<>]=|=.*[,;].*=", outside_brackets):
         answer = _tidy(answer.rpartition("=")[2])  # the working on the left need not even parse
@@ -139,9 +141,14 @@ def _readings(answer: str) -> list[Fraction]:
     """The values of a plain number: 25% is 25 or 0.25, as the question may ask for either."""
     whole = re.fullmatch(rf"{_TEXT}\{{([^{{}}]*)\}}", answer)
     answer = whole[1].strip() if whole else answer
-    first_word = answer.lower().partition(" ")[0]
-    if first_word in _NUMERALS:
-        return [Fraction(_NUMERALS.index(first_word))]
+    first, second, *_ = *re.split("[ -]", answer.lower()), ""
+    if first in _NUMERALS:
+        value = Fraction(_NUMERALS.index(first))
+        if first == "twenty" and second in _NUMERALS[1:10]:
+            return [value + _NUMERALS.index(second)]
+        if re.fullmatch(r"half|halves|(?:third|quarter|\w{3,}th)s?|and|point", second):
+            return []
+        return [value * {"hundred": 100, **_SCALES}.get(second, 1)]
     scales = [scale for word, scale in _SCALES.items() if word in answer]
     number = _without_unit(answer)
     percent = number.endswith(r"\%")

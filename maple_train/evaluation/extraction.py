@@ -48,6 +48,10 @@ _NOT_PROSE = re.compile(r"\\(?:text\w*|mbox|math\w+|operatorname|begin|end)\s*\{
 _WORD = re.compile(r"[A-Za-zÀ-ÖØ-öø-ɏ]{3,}|\b(?i:is|of|to|in|so|it|we|be|he)\b|[Ѐ-ӿ\u3040-\ud7ff]{1,4}")
 _MATH_WORDS = {"and", "sqrt", "sin", "cos", "tan", "cot", "sec", "csc", "log", "inf", "infinity"}
 _PREPOSITION = re.compile(r"\b(?:in|for|after|over|per|every|values? of|choices for) $")
+# "The answer is not 5", "the answer is in dollars, so we divide by 100"
+_DESCRIBES_ANSWER = re.compile(r"(?:not|in|an?|between|less|more|greater|at (?:least|most)|\w+ed|given)\b")
+# "The maximum is 12, attained when x = 3"
+_WHERE = re.compile(r"\b(?:attained|achieved|reached|occurs|occurring|equality(?: holds)?) (?:when|at|for) $")
 _SENTENCE_END = re.compile(r"(?<![ap]\.m)[.!?](?=\s|$|\*)|[。\n]|</answer>")
 
 
@@ -77,7 +81,7 @@ def gold_answer(gold: str) -> list[str]:
 
 def _first_reply(text: str) -> str:
     """Drop hidden reasoning, and whatever a base model invents after it has answered."""
-    text = text.replace("\r\n", "\n")
+    text = re.sub(r"−|(?<![\w)%])–(?=\$?\d)", "-", text.replace("\r\n", "\n"))
     if text.lstrip().startswith("<think>") and not re.search(r"</think>|<answer>|\\boxed", text):
         return ""  # cut off while still thinking
     reply = text.rpartition("</think>")[2]
@@ -126,6 +130,14 @@ def _stated(marker: re.Match[str], rest: str, bare_only: bool) -> list[str]:
     rest = rest.lstrip(" \t\n:：*")
     sentence = _first_sentence(rest)
     after = rest[len(sentence) :].strip(" .\n*")
+    if marker[0] == "A:" and re.search(r"^B:", rest, re.MULTILINE):  # one of a list of things
+        return []
+    if (
+        marker["says"]
+        and _DESCRIBES_ANSWER.match(sentence)
+        and (_VALUE.search(after) or sentence[:3] == "not")
+    ):
+        return []
     is_label = not marker["says"] and not marker.string[: marker.start()].strip()
     if is_label and _VALUE.search(after) and not re.fullmatch(_NUMBER, sentence):
         return []
@@ -181,6 +193,8 @@ def _unmarked(text: str) -> list[str]:
     if aside and _VALUE.search(text[: aside.start()].rpartition("\n")[2]):
         text = text[: aside.start()]
     values = list(_VALUE.finditer(text))
+    if values and text[: values[-1].start()].endswith("is not "):
+        return []
     if not values:
         return [word.strip(".!*") for word in text.split()[-1:]]
     values = _without_circumstances(text, values)
@@ -193,13 +207,15 @@ def _unmarked(text: str) -> list[str]:
 def _without_circumstances(text: str, values: list[re.Match[str]]) -> list[re.Match[str]]:
     """Drop what trails a result in its sentence: "= 26 inches in 13 years", "8 values of $t$"."""
     kept = list(values)
+    if len(kept) > 1 and _WHERE.search(gap := text[kept[-2].end() : kept[-1].start()]) and "." not in gap:
+        return kept[:-1]
     while len(kept) > 1:
         between = text[kept[-2].end() : kept[-1].start()]
         if not _PREPOSITION.search(between) or re.search(r"[.!?,;\n]|\b(?:so|and|then)\b", between):
             break
         dropped = kept.pop()
         is_result = text[: kept[-1].start()].rstrip().endswith("=")
-        if is_result or re.fullmatch(r"\\?[A-Za-z]+[.,]?", _content(dropped)):
+        if is_result or re.fullmatch(r"\\?[A-Za-z]+[.,]?|1", _content(dropped)):  # "18 dollars in 1 day"
             return kept
     return values
 

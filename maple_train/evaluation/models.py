@@ -11,6 +11,7 @@ from maple_core.errors import MapleError, UsageError
 from maple_train.training.folder import (
     CHECKPOINTS,
     INITIAL,
+    MODEL,
     SNAPSHOT_RECORD,
     Snapshot,
     is_run,
@@ -36,6 +37,10 @@ class Model:
 def find_models(name: str, checkpoints: Checkpoints) -> list[Model]:
     """A run's distinct LLMs by step (warm-up leaves the LLM as it was), else the one model named."""
     path = Path(name).expanduser().resolve()
+    if path.name == MODEL and is_run(path.parent):  # Only the run knows whether it is a chat model.
+        exported = open_run(path.parent)
+        if snapshot := next((s for s in exported.snapshots() if s.step == exported.exported_step), None):
+            path = snapshot.folder
     if is_run(path):
         run = open_run(path)
         saved = [open_snapshot(file.parent) for file in path.glob(f"{CHECKPOINTS}/step-*/{SNAPSHOT_RECORD}")]

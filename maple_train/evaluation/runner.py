@@ -106,9 +106,13 @@ def _evaluate(
 
     @functools.cache
     def backend() -> Any:
+        from maple_train.data.chat import stop_at_end_of_turn
         from maple_train.evaluation.harness import wrap
 
-        return wrap(*models.load(model, device, dtype, options.trust_remote_code))
+        llm, tokenizer = models.load(model, device, dtype, options.trust_remote_code)
+        if chat and tokenizer.chat_template:
+            stop_at_end_of_turn(llm, tokenizer)
+        return wrap(llm, tokenizer)
 
     def run(benchmark: Benchmark, metric: str, items: list[Item]) -> list[dict[str, Any]]:
         from maple_train.evaluation import harness  # seconds to import, which a finished job is spared

@@ -117,6 +117,9 @@ class Backbone:
     def _candidates(self, config: Any, context: int, allow_split: bool) -> list[Packing]:
         if "position_ids" not in inspect.signature(self.llm.base_model.forward).parameters:
             return []
+        # A stored causal mask, as in GPT-Neo, ends at the position limit, and a packed row can be longer.
+        if any(buffer.ndim == 4 for buffer in self.llm.buffers()):
+            return []
         # A short trial cannot show a window that only long sequences reach.
         windows = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
         windowed = any(window and window < context for window in windows)

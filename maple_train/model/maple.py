@@ -59,16 +59,19 @@ def _add_adapters(llm: Any, lora: Lora) -> None:
         target_modules=list(lora.targets) if lora.targets else "all-linear",
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in llm.modules()),
     )
-    names = {name for name, _ in llm.named_modules()}
+    # Merging into a head that is tied to the embeddings would change those too.
+    embeddings = llm.get_input_embeddings().weight
+    names = [
+        name
+        for name, layer in llm.named_modules()
+        if isinstance(layer, nn.Linear | Conv1D) and layer.weight is not embeddings
+    ]
     for target in lora.targets or ():
         if not any(name == target or name.endswith(f".{target}") for name in names):
-            layers = {
-                name.rpartition(".")[2]
-                for name, layer in llm.named_modules()
-                if isinstance(layer, nn.Linear | Conv1D)
-            }
+            choices = ", ".join(sorted({name.rpartition(".")[2] for name in names}))
             raise UsageError(
-                f"model.lora.targets: no layer is named {target}. Choose from: {', '.join(sorted(layers))}."
+                f"model.lora.targets: no layer is named {target}, among the linear ones with weights of "
+                f"their own. Choose from: {choices}."
             )
     peft.get_peft_model(llm, settings)  # It changes `llm` in place; its wrapper is not needed.
 

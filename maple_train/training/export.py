@@ -7,7 +7,7 @@ import torch
 
 from maple_core.errors import UsageError
 from maple_train.atomic import atomic_folder
-from maple_train.data.chat import ensure_chat_template
+from maple_train.data.chat import ensure_chat_template, stop_at_end_of_turn
 from maple_train.model.maple import MapleModel, assemble, merge_adapters
 from maple_train.model.visual import LatentSpace
 from maple_train.training.checkpoints import restore_model
@@ -46,6 +46,7 @@ def _load(snapshot: Snapshot, space: LatentSpace | None) -> tuple[MapleModel, An
     tokenizer = initial.tokenizer()
     if snapshot.chat:
         ensure_chat_template(tokenizer)
+        stop_at_end_of_turn(model.llm, tokenizer)
     return model.requires_grad_(True), tokenizer
 
 

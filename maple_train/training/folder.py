@@ -104,7 +104,8 @@ class Run:
         from maple_train.data.pages import held_out_pages, split_pages
 
         datasets = [open_dataset(location) for location in self.page_locations]
-        if not datasets:
+        # The split of a dataset that has since grown need not be the one that the run used.
+        if [dataset.fingerprint for dataset in datasets] != self.fingerprints.get("image", [None])[0]:
             return []
         masks, _ = held_out_pages(datasets, self.config.validation.fraction)
         orders = [

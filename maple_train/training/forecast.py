@@ -91,6 +91,19 @@ def _warnings(plan: Plan, summary: dict[str, Any]) -> list[str]:
         if stage["memory_bytes"] > summary["device_memory_bytes"]
         and plan.stage_ends[index] > plan.progress.step
     ]
+    config = plan.config
+    for name, tokens in summary["data_tokens"].items():
+        held = summary["held_out_tokens"].get(name, 0)
+        if (share := held / (held + tokens)) > max(2 * config.validation.fraction, 0.1):
+            warnings.append(
+                f"{share:.0%} of the {name} tokens are held out, since they come in few documents. "
+                "validation.fraction: 0 trains on all of them."
+            )
+        if tokens < config.batch.tokens:
+            warnings.append(
+                f"There are only {tokens:,} {name} tokens, so each step of {config.batch.tokens:,} repeats "
+                "them, whatever `epochs` says. Lower batch.tokens, or add data."
+            )
     if summary["disk_bytes"] > summary["free_disk_bytes"] and not plan.checkpoint:
         warnings.append(
             f"The run needs up to {byte_size(summary['disk_bytes'])} of disk, and "

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from maple_core.errors import MapleError, UsageError
@@ -37,6 +37,8 @@ class Pretrained:
                 "model.start_from."
             )
         with self._explained():
+            for weights in folder.glob("*.safetensors"):  # The header tells whether a file is whole.
+                safe_open(weights, framework="pt")
             config = AutoConfig.from_pretrained(self.name, **self._options)
         if getattr(config, "quantization_config", None):
             raise UsageError(f"model.llm: {self.name} is quantised. Choose the model that it was made from.")

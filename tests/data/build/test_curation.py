@@ -28,7 +28,7 @@ def test_every_drop_has_a_ledger_row_with_its_reason(run, tmp_path):
     pdfs.write_pdf(source / "a.pdf", kept, None, ".", "word " * 200, kept, f"Exercise 4. {QUESTION}", drawing)
     shutil.copy(source / "a.pdf", source / "b.pdf")
     (tmp_path / "exam.jsonl").write_text(json.dumps({"question": QUESTION}))
-    (tmp_path / "about.csv").write_text("source;licence;url\na.pdf;CC0;https://example.org/a\n")
+    (tmp_path / "about.csv").write_text("source;licence;url\na.pdf; CC0;https://example.org/a\n")
     options = {"min_tokens": 20, "max_tokens": 1500, "metadata": tmp_path / "about.csv"}
     summary = run(decontaminate=[tmp_path / "exam.jsonl"], **options).summary
     reasons = ["blank", "too_few_tokens", "too_many_tokens", "duplicate_page", "contaminated"]
@@ -88,6 +88,7 @@ def test_real_files_of_every_form_are_accounted_for_and_estimated(run, tmp_path,
         ("name,x\na.pdf,1", "names no file"),
         ("path,text\na.pdf,1", "own column"),
         ("file,x\na,1\na,2", "line 3"),
+        ("file,x\n", "no rows"),
     ],
 )
 def test_bad_metadata_is_refused(tmp_path, text, message):

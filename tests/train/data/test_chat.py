@@ -4,7 +4,7 @@ import json
 import pytest
 
 from maple_core.errors import MapleError, UsageError
-from maple_train.data.chat import ensure_chat_template, tokenise_chat
+from maple_train.data.chat import ensure_chat_template, stop_at_end_of_turn, tokenise_chat
 from maple_train.data.inputs import open_inputs
 from maple_train.data.sources import Record
 from tests.train import tiny
@@ -73,6 +73,23 @@ def test_only_the_answers_and_their_end_marks_are_scored(template, answers):
 )
 def test_the_usual_forms_of_a_row_read_the_same(row):
     assert scored_text(row) == ("<|start|>user\n1+1?<|end|>\n<|start|>assistant\n2<|end|>\n", ["2<|end|>"])
+
+
+def test_a_rows_context_and_system_prompt_are_kept():
+    text, _ = scored_text({"system_prompt": "S", "instruction": "I", "context": "C", "response": "R"})
+    assert text == "<|start|>system\nS<|end|>\n<|start|>user\nI\n\nC<|end|>\n<|start|>assistant\nR<|end|>\n"
+
+
+def test_a_field_that_holds_the_whole_chat_does_not_get_its_prompt_twice():
+    assert scored_text(CHAT | {"prompt": "the sum?"}, field="messages") == scored_text(CHAT)
+
+
+def test_generation_ends_at_the_templates_end_of_turn():
+    llm, tokenizer = tiny.make_llm("qwen2"), tiny.make_tokenizer()
+    tokenizer.add_tokens(["<|start|>", "<|end|>"], special_tokens=True)
+    tokenizer.chat_template = CHATML
+    stop_at_end_of_turn(llm, tokenizer)
+    assert tokenizer.decode(llm.generation_config.eos_token_id) == "<|endoftext|><|end|>"
 
 
 def test_field_names_the_answers_column():

@@ -25,7 +25,16 @@ RIGHT = [
     (r"\boxed{\{1, 2\}}", r"\{2,1\}"),
     ("\\boxed{7}\n\nProblem: What is 1+1?\nSolution: \\boxed{2}", "7"),
     ("<think>maybe \\boxed{3}</think>It comes to 4.", "4"),
+    (r"\boxed{\textbf{(B)}\ 12}", "12"),
+    (r"\boxed{12^{\text{th}}}", "12"),
+    (r"\boxed{twenty five}", "25"),
     # Stated answers.
+    ("The answer is −5 degrees.", "-5"),
+    ("Since the answer is in dollars, we divide by 100.\nShe pays 7 dollars.", "7"),
+    ("The answer should be an integer between 1 and 100. So she has 7 apples.", "7"),
+    ("Let us compute.\nA: 5\nB: 2\nTogether they have 7 apples.", "7"),
+    ("Janet makes 18 dollars in 1 day.", "18"),
+    ("Thus the maximum is $12$, attained when $x = 3$.", "12"),
     ("She has 3 + 4 = <<3+4=7>>7 eggs\n#### 7", "x = <<1+6=7>>7\n#### 7"),
     ("#### 1,000", 1000),
     ("####18", "18"),
@@ -137,6 +146,10 @@ RIGHT = [
 ]
 
 WRONG = [
+    ("It fell to –5 degrees.", "5"),
+    ("The answer is not 5.", "5"),
+    (r"\boxed{one hundred}", "1"),
+    (r"\boxed{two thirds}", "2"),
     ("", "0"),
     ("I do not know.", "5"),
     ("<think>Perhaps the answer is 5. Wait, 2 + 3 = 5", "5"),

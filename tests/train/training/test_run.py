@@ -14,9 +14,10 @@ from maple_core.errors import MapleError, UsageError
 from maple_data.dataset import convert
 from maple_train.cli import app
 from maple_train.data.feed import Feed
+from maple_train.evaluation.models import find_models
 from maple_train.training.folder import open_run
 from maple_train.training.plan import make_plan
-from maple_train.training.run import train
+from maple_train.training.run import dry_run, train
 from tests.diffusers_models import save_tiny_vae
 from tests.train import runs, tiny
 
@@ -115,6 +116,32 @@ def test_the_text_baseline_needs_no_pages_and_has_no_visual_modules(make_config,
     assert 2 <= runs.lines(result.output)[-1]["text_epochs"] < 2.25
 
 
+@pytest.mark.parametrize("target", ["lm_head", "wte", "mlp"])
+def test_lora_refuses_a_target_that_it_could_not_merge(make_config, tiny_gpt2, target):
+    with pytest.raises(UsageError, match=f"no layer is named {target}.*c_attn"):
+        dry_run(make_config(model={"llm": tiny_gpt2, "lora": {"targets": [target]}}))
+
+
+def test_a_model_with_a_stored_causal_mask_takes_steps_longer_than_its_positions(make_config, tmp_path):
+    shape = {"hidden_size": 16, "num_layers": 1, "num_heads": 2, "attention_types": [[["global"], 1]]}
+    llm = tiny.save_llm("gpt_neo", tmp_path / "neo", max_position_embeddings=64, **shape)
+    assert train(make_config(model={"llm": llm}, batch={"tokens": 160}, stages=[stage("text", 1)])).finished
+
+
+def test_a_dry_run_finds_cut_weights_and_warns_of_scarce_data(make_config, tiny_llama, tmp_path):
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes/loop").symlink_to(tmp_path / "notes")
+    for n in range(2):
+        (tmp_path / f"notes/{n}.txt").write_text(tiny.sentence(n, 8))
+    plan = dry_run(make_config(data={"text": str(tmp_path / "notes")}, stages=[stage("text", 1)]))
+    assert ["held out" in plan["warnings"][0], "repeats" in plan["warnings"][1]] == [True, True]
+
+    weights = shutil.copytree(tiny_llama, tmp_path / "cut") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(MapleError, match="cannot be loaded"):
+        dry_run(make_config(model={"llm": weights.parent}))
+
+
 def test_sft_after_an_earlier_run_learns_the_answers_and_exports_its_template(
     make_config, trained_run, tmp_path
 ):
@@ -125,6 +152,7 @@ def test_sft_after_an_earlier_run_learns_the_answers_and_exports_its_template(
         stages=[stage("sft", 20, lr=0.02)],
     )
     result = train(config)
+    assert find_models(str(result.model), "ends")[0].snapshot.chat
     first, last = runs.lines(result.output, "validation")
     assert first["base_loss_ce"] == pytest.approx(runs.lines(trained_run, "validation")[-1]["val_loss_ce"])
     # The prompts are random words, so this loss would be out of reach if they were scored.
