@@ -68,7 +68,9 @@ def make_config(options: argparse.Namespace, name: str, **objective: object) -> 
 def trained(config: TrainConfig, held_out_tokens: int) -> tuple[MapleModel, list[PageBatch]]:
     """The run's final model, and its held-out sequences, one to a batch."""
     device, plan = local_world(config.runtime).device, make_plan(config)
-    model, _ = load_model(open_snapshot(train(config).output), device)
+    if not (result := train(config)).finished:
+        raise SystemExit(f"Stopped at step {result.step} of {result.output}. The same command resumes.")
+    model, _ = load_model(open_snapshot(result.output), device)
     singly = {"batch": BatchConfig(micro_tokens=1), "validation": ValidationConfig(tokens=held_out_tokens)}
     feed = Feed(config.model_copy(update=singly), plan.inputs, plan.whole_tiles)
     batches = [to_device(micro.batch, device) for micro in feed.validation("image")]

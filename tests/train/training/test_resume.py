@@ -10,9 +10,11 @@ import pytest
 import yaml
 
 from maple_core.errors import MapleError, UsageError
+from maple_data.dataset import convert
 from maple_train.config_file import load_config
 from maple_train.training.folder import open_run
 from maple_train.training.run import train
+from tests.stand_in_hub import stand_in_hub
 from tests.train import runs, tiny
 
 
@@ -126,6 +128,23 @@ def test_data_may_move_but_not_change(make_config, finished, page_dataset, tmp_p
         train(make_config(data={"pages": tiny.save_dataset(tmp_path / "more", documents=11)}))
     with pytest.raises(UsageError, match=r"data\.text has changed"):
         train(make_config(data={"text": tiny.save_rows(tmp_path / "t.jsonl", [{"text": "the sum"}])}))
+
+
+def test_a_run_on_a_hub_dataset_resumes_at_the_commit_it_began_with(
+    make_config, trained_run, page_dataset, tmp_path
+):
+    convert(page_dataset, tmp_path / "hf", "hf")
+    files = {
+        str(p.relative_to(tmp_path / "hf")): p.read_bytes()
+        for p in (tmp_path / "hf").rglob("*")
+        if p.is_file()
+    }
+    data = {"pages": "hf://datasets/someone/pages"}
+    with stand_in_hub(tmp_path / "hub") as hub:
+        hub.add("someone/pages", files)
+        train(make_config(data=data, stages=stages(joint=1)))
+        hub.add("someone/pages", {"manifest.json": b"a later commit, which this run must never read"})
+        runs.assert_identical(train(make_config(data=data)).output, trained_run)
 
 
 def test_a_damaged_checkpoint_and_a_torn_line_cost_only_their_steps(make_config, finished, trained_run):
