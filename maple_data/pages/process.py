@@ -1,5 +1,6 @@
 """One page of an open PDF into pixels, foreground and text, telling a damaged page from a blank one."""
 
+import mmap
 import re
 
 import cv2
@@ -19,13 +20,14 @@ _LOST_CONTENT = re.compile(
     r"^.*(syntax errors|read error|premature end|cannot find XObject|library error: zlib|truncated image).*$",
     re.MULTILINE,
 )
+_FEW_OBJECTS = 32
 _NO_MEMORY = re.compile(r"(malloc|calloc|realloc).* failed|out of memory", re.IGNORECASE)
 
 
 def process_page(
-    document: pymupdf.Document, number: int, options: PageOptions
+    document: pymupdf.Document, number: int, options: PageOptions, buffer: mmap.mmap
 ) -> tuple[NDArray[np.uint8], PageContent]:
-    """The padded pixels [H, W, 3] and all else of a page, or PdfError.
+    """The padded pixels [H, W, 3], which lie in `buffer`, and all else of a page, or PdfError.
 
     After an error, reopen the document: MuPDF caches a broken object and warns of it only once.
     """
@@ -36,9 +38,9 @@ def process_page(
         reading = pymupdf.TOOLS.mupdf_warnings()
         if lost := _LOST_CONTENT.search(reading):
             raise PdfError("damaged", f"The page's content is broken: {lost[0]}")
-        images = _drawn_images(page, content)
+        images = _image_sizes(page, content)
         _check_images(images, options.max_image_pixels)
-        rendered = render_page(content, options.max_tiles)
+        rendered = render_page(content, options.max_tiles, buffer)
         text = extract_text(content)
         drawing = pymupdf.TOOLS.mupdf_warnings()
         if _NO_MEMORY.search(reading + drawing):
@@ -70,11 +72,12 @@ def process_page(
     )
 
 
-def _drawn_images(page: pymupdf.Page, content: pymupdf.DisplayList) -> list[tuple[int, int]]:
-    """Width and height of each, undecoded. `page.get_images` would list all that the file's pages share."""
+def _image_sizes(page: pymupdf.Page, content: pymupdf.DisplayList) -> list[tuple[int, int]]:
+    """The width and height of each image of the page, without decoding it."""
     resources = mupdf.pdf_page_resources(mupdf.pdf_page_from_fz_page(page.this))
-    if not mupdf.pdf_dict_len(mupdf.pdf_dict_gets(resources, "XObject")):
-        return []
+    if mupdf.pdf_dict_len(mupdf.pdf_dict_gets(resources, "XObject")) <= _FEW_OBJECTS:
+        return [(width, height) for _, _, width, height, *_ in page.get_images()]
+    # Some writers give every page the whole file's resources. Then it is quicker to see what is drawn.
     layout = pymupdf.TextPage(content.get_textpage(flags=pymupdf.TEXT_PRESERVE_IMAGES))
     return [(image["width"], image["height"]) for image in layout.extractIMGINFO()]
 

@@ -1,6 +1,7 @@
 """A PDF page as pixels, in the grid of tiles that shows it largest."""
 
 import math
+import mmap
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,7 +41,9 @@ def fitted_size(width: float, height: float, max_tiles: int = MAX_TILES) -> tupl
     return max(1, round(width * scale)), max(1, round(height * scale))
 
 
-def render_page(page: pymupdf.Page | pymupdf.DisplayList, max_tiles: int = MAX_TILES) -> Rendered:
+def render_page(
+    page: pymupdf.Page | pymupdf.DisplayList, max_tiles: int = MAX_TILES, buffer: mmap.mmap | None = None
+) -> Rendered:
     """Render as a viewer does: upright, cropped, with annotations and form fields.
 
     Pass `page.get_displaylist()` here and to `extract_text` to interpret the page only once.
@@ -52,13 +55,14 @@ def render_page(page: pymupdf.Page | pymupdf.DisplayList, max_tiles: int = MAX_T
     matrix = pymupdf.Matrix((width + 4e-4) / box.width, (height + 4e-4) / box.height)
     pixmap = page.get_pixmap(matrix=matrix, colorspace=pymupdf.csRGB, alpha=False)
     samples = np.frombuffer(pixmap.samples_mv, np.uint8).reshape(pixmap.height, pixmap.width, 3)
-    return pad_to_tiles(samples[:height, :width])
+    return pad_to_tiles(samples[:height, :width], buffer)
 
 
-def pad_to_tiles(image: NDArray[np.uint8]) -> Rendered:
-    """Copy an RGB image [height, width, 3] to the top left of whole tiles."""
+def pad_to_tiles(image: NDArray[np.uint8], buffer: mmap.mmap | None = None) -> Rendered:
+    """Copy an RGB image [height, width, 3] to the top left of whole tiles, in `buffer` if given."""
     height, width, _ = image.shape
-    pixels = np.empty((height + -height % TILE, width + -width % TILE, 3), np.uint8)
+    shape = height + -height % TILE, width + -width % TILE, 3
+    pixels: NDArray[np.uint8] = np.ndarray(shape, np.uint8, buffer)
     # Broadcasting a whole row is many times faster than broadcasting three bytes.
     paper = np.tile(_paper_colour(image), (pixels.shape[1], 1))
     pixels[:height, :width] = image

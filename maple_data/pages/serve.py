@@ -32,11 +32,10 @@ class _Renderer:
                 self._document, self._file = open_pdf(file[0], self._passwords), file
             if number is None:
                 return self._document.page_count
-            pixels, content = process_page(self._document, number, options)
+            pixels, content = process_page(self._document, number, options, self._pixels)
         except PdfError as error:
             self._close()
             return error
-        self._pixels[: pixels.nbytes] = pixels.data
         return pixels.shape, content
 
     def _close(self) -> None:
