@@ -16,6 +16,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path, PurePosixPath
 from urllib.parse import parse_qs, unquote, urlsplit
 
+import datasets
 import huggingface_hub
 import pytest
 import yaml
@@ -345,6 +346,12 @@ def stand_in_hub(home: Path):
         }
         for name, value in settings.items():
             patch.setattr(constants, name, value)
+        patch.setattr(datasets.config, "HF_ENDPOINT", hub.url)
+        patch.setattr(
+            datasets.config, "HUB_DATASETS_URL", hub.url + "/datasets/{repo_id}/resolve/{revision}/{path}"
+        )
+        patch.setattr(datasets.config, "HF_DATASETS_CACHE", home / "datasets")
+        patch.setattr(datasets.config, "USE_PARQUET_EXPORT", False)
         huggingface_hub.set_client_factory(client)
         try:
             yield hub

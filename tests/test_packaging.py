@@ -82,7 +82,7 @@ def test_a_wheel_with_the_data_extra_builds_shows_and_typesets(repository, tmp_p
 
 
 def test_a_git_install_with_the_train_extra_trains_without_ray_or_pymupdf(repository, tmp_path):
-    run, site = install(f"maple-pretrain[train] @ git+{repository.as_uri()}", "train", tmp_path / "env")
+    run, site = install(f"git+{repository.as_uri()}", "train", tmp_path / "env")
     assert (site / "torch").exists()
     assert not any((site / name).exists() for name in ("ray", "pymupdf"))
     llm, dataset = tiny.save_llm("llama", tmp_path / "llm"), tiny.save_dataset(tmp_path / "dataset")

@@ -1,6 +1,5 @@
 """Everything that a config's `data` names, opened, tokenised and split into training and held-out streams."""
 
-import hashlib
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +15,14 @@ from maple_train.config import TEXT_LAYER, TextSource, TrainConfig
 from maple_train.config_file import TEXT_SUFFIXES
 from maple_train.data.chat import ensure_chat_template
 from maple_train.data.holdout import hold_out, validation_order
-from maple_train.data.pages import PagePool, check_same_vae, document_hashes, held_out_pages, split_pages
+from maple_train.data.pages import (
+    PagePool,
+    check_same_vae,
+    checksums_digest,
+    document_hashes,
+    held_out_pages,
+    split_pages,
+)
 from maple_train.data.planner import Pool, Stream, source_weights
 from maple_train.data.sources import Located, Piece, locate, pieces, records
 from maple_train.data.text import TextPool
@@ -106,7 +112,9 @@ class _Opener:
         ]
         given = [source.weight for source in config.data.pages]
         weights = source_weights(given, [training.tokens for training, _ in splits])
-        self._add("image", splits, weights, [[_digest(data.index.checksum) for data in datasets], given])
+        self._add(
+            "image", splits, weights, [[checksums_digest(data.index.checksum) for data in datasets], given]
+        )
 
     def add_text(self, stream: str, sources: Sequence[TextSource]) -> None:
         groups = [
@@ -164,7 +172,7 @@ class _Opener:
     def _one_text_layer(self, dataset: Dataset, held: NDArray[np.bool_], limit: int | None) -> _Split:
         pages = range(len(dataset))[:limit]
         pool = self._pool(
-            [dataset.fingerprint, _digest(dataset.index.text_checksum), len(pages)],
+            [dataset.fingerprint, checksums_digest(dataset.index.text_checksum), len(pages)],
             f"the text layer of {dataset.location}",
             lambda: encode_pieces(self.tokenizer, (Piece(dataset.text(page).strip()) for page in pages)),
         )
@@ -219,10 +227,6 @@ class _Opener:
         if not rows:
             raise UsageError(f"data.sft: {source.path} holds no row.")
         return pool.take(~np.isin(pool.document, too_long))
-
-
-def _digest(checksums: NDArray[Any]) -> str:
-    return hashlib.sha256(checksums.tobytes()).hexdigest()
 
 
 def _split(pool: TextPool, held: NDArray[np.bool_], hashes: NDArray[np.uint64]) -> _Split:

@@ -1,6 +1,7 @@
 """Page datasets as pools for the planner. Planning reads their index only."""
 
 import functools
+import hashlib
 import logging
 import threading
 from collections.abc import Sequence
@@ -63,6 +64,11 @@ def check_same_vae(datasets: Sequence[Dataset]) -> None:
 def document_hashes(dataset: Dataset) -> NDArray[np.uint64]:
     """[N]: the hash of each page's `doc_id`."""
     return name_hashes(map(str, dataset.index.doc_ids))[dataset.index.doc]
+
+
+def checksums_digest(checksums: NDArray[np.unsignedinteger]) -> str:
+    """One name for the content of all of a dataset's pages, or of their text."""
+    return hashlib.sha256(checksums.tobytes()).hexdigest()
 
 
 def held_out_pages(datasets: Sequence[Dataset], fraction: float) -> tuple[list[NDArray[np.bool_]], bool]:

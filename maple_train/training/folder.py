@@ -101,11 +101,12 @@ class Run:
     def held_out_pages(self, count: int) -> list[Page]:
         """Up to `count` pages that the run never trained on, spread over documents, in a fixed order."""
         from maple_data.dataset import open_dataset
-        from maple_train.data.pages import held_out_pages, split_pages
+        from maple_train.data.pages import checksums_digest, held_out_pages, split_pages
 
         datasets = [open_dataset(location) for location in self.page_locations]
         # The split of a dataset that has since grown need not be the one that the run used.
-        if [dataset.fingerprint for dataset in datasets] != self.fingerprints.get("image", [None])[0]:
+        digests = [checksums_digest(dataset.index.checksum) for dataset in datasets]
+        if digests != self.fingerprints.get("image", [None])[0]:
             return []
         masks, _ = held_out_pages(datasets, self.config.validation.fraction)
         orders = [

@@ -94,7 +94,7 @@ def _warnings(plan: Plan, summary: dict[str, Any]) -> list[str]:
     config = plan.config
     for name, tokens in summary["data_tokens"].items():
         held = summary["held_out_tokens"].get(name, 0)
-        if (share := held / (held + tokens)) > max(2 * config.validation.fraction, 0.1):
+        if (share := held / (held + tokens)) > max(2 * config.validation.fraction, 0.15):
             warnings.append(
                 f"{share:.0%} of the {name} tokens are held out, since they come in few documents. "
                 "validation.fraction: 0 trains on all of them."
