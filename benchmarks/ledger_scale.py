@@ -25,6 +25,7 @@ from maple_data.dataset.draft import Draft, hold, new_manifest
 from maple_data.dataset.manifest import Settings, Summary, Tables, VaeRecord, read_published
 from maple_data.dataset.publish import live_documents, publish
 from maple_data.dataset.settle import settle
+from maple_data.dataset.store import StoredFile
 
 DOCUMENT_PAGES, SHARD_PAGES, TILES = 50, 250, 20
 STEPS = {
@@ -67,9 +68,10 @@ def ledger(files: list[tables.FileRecord]) -> Iterator[pa.RecordBatch]:
 def make(location: str, pages: int) -> None:
     ids = sorted(hashlib.sha256(b"%d" % n).hexdigest() for n in range(pages // DOCUMENT_PAGES))
     files = [tables.FileRecord(f"{n}.pdf", doc_id, DOCUMENT_PAGES) for n, doc_id in enumerate(ids)]
-    zeros = (0.0,) * 64
+    zeros, absent = (0.0,) * 64, (StoredFile("data/0/never-read", 0, ""),)
     shards = [
-        tables.Shard(str(n), SHARD_PAGES, 0, "", "", (), zeros, zeros) for n in range(pages // SHARD_PAGES)
+        tables.Shard(str(n), SHARD_PAGES, 0, "", "", absent, zeros, zeros)
+        for n in range(pages // SHARD_PAGES)
     ]
     with hold(location) as (store, lease, _):
         manifest = new_manifest("zarr", VaeRecord(kind="none", sha256="", cell=16, channels=64), Settings())
