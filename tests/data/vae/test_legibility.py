@@ -9,7 +9,8 @@ from maple_data.pages.render import render_page
 from maple_data.vae import load_vae
 
 TEXTS = {
-    "eng": "A bounded sequence of real numbers has a convergent subsequence, and may have several limits. ",
+    "eng": "A bounded sequence of real numbers has a convergent subsequence, "
+    "whose limit need not be unique. ",
     "chi_sim": "有界的实数数列必有收敛的子列，而不同的子列可以有不同的极限。我们用反证法证明这个结论。",
 }
 
