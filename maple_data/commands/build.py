@@ -28,7 +28,10 @@ def build(
     ] = None,
     format: Annotated[FormatChoice | None, typer.Option(help="The container.", show_default="zarr")] = None,
     vae: Annotated[
-        str | None, typer.Option(help="A folder, or user/name[/subfolder][@revision].", show_default="page")
+        str | None,
+        typer.Option(
+            help="A folder, or a hub id: user/name, user/name/subfolder@revision.", show_default="page"
+        ),
     ] = None,
     workers: Annotated[int | None, typer.Option(help="Worker processes.", show_default="all cores")] = None,
     device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="cpu")] = None,
