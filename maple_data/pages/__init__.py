@@ -1,1 +1,1 @@
-"""One page in, one result out: rendering, foreground, text and filters. No Ray, no storage."""
+"""Work on a single page: rendering, foreground, text and filters. Imports neither Ray nor storage."""

@@ -1,4 +1,4 @@
-"""Opening a PDF, with a reason of its own for each way that fails."""
+"""Opening a PDF, and naming the cause when that fails."""
 
 import os
 import re
@@ -8,16 +8,16 @@ import pymupdf
 
 from maple_data.pages.outcome import PdfError
 
-_EDGE_BYTES = 2**20
+_SEARCHED_BYTES = 2**20  # At each end of the file, for the header and the end marker.
 
 
 def open_pdf(path: str | os.PathLike[str], passwords: Sequence[str] = ()) -> pymupdf.Document:
-    """An open, unlocked document with at least one page, or PdfError."""
+    """Open and unlock a PDF that has at least one page. Raises PdfError."""
     pymupdf.TOOLS.mupdf_display_errors(False)
     try:
         with open(path, "rb") as file:
-            head = file.read(_EDGE_BYTES)
-            file.seek(max(os.fstat(file.fileno()).st_size - _EDGE_BYTES, 0))
+            head = file.read(_SEARCHED_BYTES)
+            file.seek(max(os.fstat(file.fileno()).st_size - _SEARCHED_BYTES, 0))
             tail = file.read()
             if not head:
                 raise PdfError("empty", "The file has no bytes.")
@@ -35,7 +35,7 @@ def open_pdf(path: str | os.PathLike[str], passwords: Sequence[str] = ()) -> pym
 
 
 def _open(name: str, passwords: Sequence[str], ends_early: bool) -> pymupdf.Document:
-    # Whatever MuPDF salvages of such a file may lack fonts and images without a word.
+    # MuPDF can repair a truncated file, but then silently omits the missing fonts and images.
     truncated = PdfError("truncated", "The file ends before the PDF does. Download it again.")
     try:
         document = pymupdf.open(name, filetype="pdf")
@@ -49,9 +49,8 @@ def _open(name: str, passwords: Sequence[str], ends_early: bool) -> pymupdf.Docu
         raise
     except Exception as error:  # MuPDF's errors share no narrower base class.
         cause = error.__cause__ or "no structure found"
-        raise (
-            truncated if ends_early else PdfError("damaged", f"The PDF cannot be parsed: {cause}")
-        ) from None
+        damaged = PdfError("damaged", f"The PDF cannot be parsed: {cause}")
+        raise (truncated if ends_early else damaged) from None
     if ends_early and document.is_repaired:
         raise truncated
     if pages == 0:

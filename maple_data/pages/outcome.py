@@ -1,4 +1,4 @@
-"""What comes of a page or a file. Importing this imports no renderer."""
+"""The options, results and errors that pass between a worker and its renderer. Imports no PyMuPDF."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from maple_core.errors import MapleError
 
 
 def storable(text: str) -> str:
-    """MuPDF quotes a file's raw bytes in its messages, and the ledger holds only UTF-8."""
+    """Escape what UTF-8 cannot encode, such as the raw bytes that MuPDF quotes in its messages."""
     return text.encode("utf-8", "backslashreplace").decode()
 
 
@@ -34,7 +34,7 @@ class PageOptions:
 
 @dataclass(frozen=True)
 class PageContent:
-    """A rendered page, ready for the VAE but for its pixels, which travel apart."""
+    """Everything about a rendered page except its pixels, which are passed in shared memory."""
 
     size: tuple[int, int]
     mask: NDArray[np.bool_]

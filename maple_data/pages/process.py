@@ -1,4 +1,4 @@
-"""One page of an open PDF into pixels, foreground and text, telling a damaged page from a blank one."""
+"""Turns a page of an open PDF into pixels, foreground and text, and detects damaged pages."""
 
 import mmap
 import re
@@ -15,19 +15,19 @@ from maple_data.pages.outcome import PageContent, PageOptions, PdfError, storabl
 from maple_data.pages.render import render_page
 from maple_data.pages.text import extract_text
 
-# MuPDF draws what it can and only warns. Sound files warn too, so these are the warnings of lost content.
+# MuPDF draws what it can of a broken page and warns. Valid files warn too; only these mean lost content.
 _LOST_CONTENT = re.compile(
     r"^.*(syntax errors|read error|premature end|cannot find XObject|library error: zlib|truncated image).*$",
     re.MULTILINE,
 )
-_FEW_OBJECTS = 32
+_MAX_LISTED_OBJECTS = 32
 _NO_MEMORY = re.compile(r"(malloc|calloc|realloc).* failed|out of memory", re.IGNORECASE)
 
 
 def process_page(
     document: pymupdf.Document, number: int, options: PageOptions, buffer: mmap.mmap
 ) -> tuple[NDArray[np.uint8], PageContent]:
-    """The padded pixels [H, W, 3], which lie in `buffer`, and all else of a page, or PdfError.
+    """Render a page into `buffer`. Returns the padded pixels [H, W, 3] and the rest. Raises PdfError.
 
     After an error, reopen the document: MuPDF caches a broken object and warns of it only once.
     """
@@ -35,19 +35,22 @@ def process_page(
     try:
         page = document[number]
         content = page.get_displaylist()
-        reading = pymupdf.TOOLS.mupdf_warnings()
-        if lost := _LOST_CONTENT.search(reading):
+        parse_warnings = pymupdf.TOOLS.mupdf_warnings()
+        if lost := _LOST_CONTENT.search(parse_warnings):
             raise PdfError("damaged", f"The page's content is broken: {lost[0]}")
         images = _image_sizes(page, content)
-        _check_images(images, options.max_image_pixels)
+        for width, height in images:
+            if width * height > options.max_image_pixels:
+                detail = f"The page holds a {width} x {height} image, above max_image_megapixels."
+                raise PdfError("too_many_pixels", detail)
         rendered = render_page(content, options.max_tiles, buffer)
         text = extract_text(content)
-        drawing = pymupdf.TOOLS.mupdf_warnings()
-        if _NO_MEMORY.search(reading + drawing):
+        draw_warnings = pymupdf.TOOLS.mupdf_warnings()
+        if _NO_MEMORY.search(parse_warnings + draw_warnings):
             raise MemoryError
         foreground = detect_foreground(rendered, options.cell)
         if not foreground.mask.any():
-            _check_blank(page, f"{reading}\n{drawing}")
+            _check_blank(page, f"{parse_warnings}\n{draw_warnings}")
     except PdfError:
         raise
     except Exception as error:  # MuPDF's errors share no narrower base class.
@@ -60,7 +63,7 @@ def process_page(
 
     digest = xxhash.xxh3_128(repr(rendered.size).encode())
     digest.update(rendered.pixels.data)
-    flaw = _LOST_CONTENT.search(drawing)
+    flaw = _LOST_CONTENT.search(draw_warnings)
     return rendered.pixels, PageContent(
         size=rendered.size,
         mask=foreground.mask,
@@ -75,23 +78,15 @@ def process_page(
 def _image_sizes(page: pymupdf.Page, content: pymupdf.DisplayList) -> list[tuple[int, int]]:
     """The width and height of each image of the page, without decoding it."""
     resources = mupdf.pdf_page_resources(mupdf.pdf_page_from_fz_page(page.this))
-    if mupdf.pdf_dict_len(mupdf.pdf_dict_gets(resources, "XObject")) <= _FEW_OBJECTS:
+    if mupdf.pdf_dict_len(mupdf.pdf_dict_gets(resources, "XObject")) <= _MAX_LISTED_OBJECTS:
         return [(width, height) for _, _, width, height, *_ in page.get_images()]
     # Some writers give every page the whole file's resources. Then it is quicker to see what is drawn.
     layout = pymupdf.TextPage(content.get_textpage(flags=pymupdf.TEXT_PRESERVE_IMAGES))
     return [(image["width"], image["height"]) for image in layout.extractIMGINFO()]
 
 
-def _check_images(images: list[tuple[int, int]], max_pixels: float) -> None:
-    for width, height in images:
-        if width * height > max_pixels:
-            raise PdfError(
-                "too_many_pixels", f"The page holds a {width} x {height} image, above max_image_megapixels."
-            )
-
-
 def _check_blank(page: pymupdf.Page, warnings: str) -> None:
-    """A page is blank only if nothing suggests that it was meant to show something."""
+    """Raise PdfError if there is any sign that a page is blank because it is damaged."""
     complaints = [line for line in warnings.splitlines() if line and "ICC profile" not in line]
     if page.parent.is_repaired:
         complaints.append("the file had to be repaired")
@@ -105,5 +100,4 @@ def _check_blank(page: pymupdf.Page, warnings: str) -> None:
 
 
 def _png(image: NDArray[np.uint8]) -> bytes:
-    _, data = cv2.imencode(".png", cv2.cvtColor(image, cv2.COLOR_RGB2BGR))
-    return bytes(data)
+    return bytes(cv2.imencode(".png", cv2.cvtColor(image, cv2.COLOR_RGB2BGR))[1])

@@ -1,4 +1,4 @@
-"""A PDF page as pixels, in the grid of tiles that shows it largest."""
+"""Renders a PDF page as large as a given number of tiles allows."""
 
 import math
 import mmap
@@ -30,7 +30,7 @@ class Rendered:
 
 
 def fitted_size(width: float, height: float, max_tiles: int = MAX_TILES) -> tuple[int, int]:
-    """The largest size in pixels, at this aspect, that a grid of at most `max_tiles` holds."""
+    """The largest size in pixels, at this aspect ratio, that a grid of at most `max_tiles` holds."""
     if max_tiles < 1:
         raise ValueError(f"max_tiles must be at least 1, not {max_tiles}.")
     if not (0 < width < math.inf and 0 < height < math.inf):
@@ -50,8 +50,8 @@ def render_page(
     """
     box = page.rect
     width, height = fitted_size(box.width, box.height, max_tiles)
-    # Each axis fills its whole pixels. One scale for both would leave a part-covered last row or
-    # column, which on a dark page is a bright hairline. So would falling short by a rounding error.
+    # Each axis has its own scale, slightly too large, so that the page covers its last row and column
+    # of pixels. A partly covered one would be a bright line on a dark page.
     matrix = pymupdf.Matrix((width + 4e-4) / box.width, (height + 4e-4) / box.height)
     pixmap = page.get_pixmap(matrix=matrix, colorspace=pymupdf.csRGB, alpha=False)
     samples = np.frombuffer(pixmap.samples_mv, np.uint8).reshape(pixmap.height, pixmap.width, 3)
@@ -72,7 +72,7 @@ def pad_to_tiles(image: NDArray[np.uint8], buffer: mmap.mmap | None = None) -> R
 
 
 def _paper_colour(image: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """A typical pixel of the commonest coarse colour, so that grain does not split the vote."""
+    """The median pixel of the commonest colour, counted in coarse bins to allow for a scan's noise."""
     height, width, _ = image.shape
     sample = image[:: height // 32 + 1, :: width // 32 + 1].reshape(-1, 3)
     coarse = (sample >> 5) @ np.array([64, 8, 1])

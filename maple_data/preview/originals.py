@@ -1,8 +1,9 @@
-"""Finding a page as it was rendered: in the dataset, or in a PDF with the very same bytes."""
+"""Finding a page as it was rendered: in the dataset, or in a PDF with the same SHA-256."""
 
 import contextlib
 import math
 import os
+import re
 from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
@@ -18,7 +19,7 @@ from maple_data.pages.render import render_page
 
 
 class Originals:
-    """Looks in `pdfs`, which are what `build --pdfs` takes, and where builds on this machine found theirs."""
+    """Searches `pdfs`, given as to `build --pdfs`, and the folders that builds on this machine read."""
 
     def __init__(
         self, dataset: Dataset, pdfs: Sequence[str | os.PathLike[str]], passwords: Sequence[str]
@@ -36,7 +37,10 @@ class Originals:
             yield self._from_pdf(page, sizes[page.doc_id]) if stored is None else Image.fromarray(stored)
 
     def _from_pdf(self, page: Page, size: int) -> Image.Image | str:
-        built_from = (local_file(os.path.join(root, page.source), root) for root in self._dataset.inputs())
+        # A source spells the bytes of a name that are not UTF-8 as \xNN. A name can also contain that text.
+        raw = re.sub(rb"\\x([89a-f][0-9a-f])", lambda byte: bytes([int(byte[1], 16)]), page.source.encode())
+        names = {page.source, os.fsdecode(raw)}
+        built_from = (local_file(f"{root}/{name}", root) for root in self._dataset.inputs() for name in names)
         files = [file for file in (*self._given, *built_from) if not file.error]
         named = [file for file in files if file.source == page.source]
         # A renamed file still has its size.
@@ -49,7 +53,7 @@ class Originals:
                         return self._render(path, page)
         if named:
             return "The file of this name has changed since the build, or cannot be read."
-        return "The PDF is not at hand. Give its folder with --pdfs, or build with --images."
+        return "The PDF was not found. Give its folder with --pdfs, or build with --images."
 
     def _render(self, path: str, page: Page) -> Image.Image | str:
         try:

@@ -1,4 +1,4 @@
-"""Putting the page together."""
+"""`show`: fills the HTML template with a dataset's statistics and sample pages."""
 
 import os
 from collections.abc import Sequence
@@ -13,18 +13,17 @@ from maple_data.dataset import Dataset
 from maple_data.dataset.stored_vae import load_stored_vae
 from maple_data.dataset.tables import escaped_name
 from maple_data.preview.originals import Originals
-from maple_data.preview.samples import Sample, choose, make_sample
-from maple_data.preview.statistics import drops, histograms
+from maple_data.preview.samples import SamplePage, choose_pages, data_uri, make_sample
+from maple_data.preview.statistics import drop_reasons, histograms
 from maple_data.vae.locate import PAGE_KIND
 
 SAMPLES = 6
-# A diffusers VAE takes a CPU about a minute to decode a page.
-SLOW_SAMPLES = 2
+SLOW_SAMPLES = 2  # A diffusers VAE takes a CPU about a minute to decode a page.
 
 
 @dataclass(frozen=True)
 class Preview:
-    """What was written. `pages` is the dataset's; `originals` of the `samples` are shown beside theirs."""
+    """The HTML file and its size; the dataset's pages, how many are shown, and how many with an original."""
 
     out: str
     bytes: int
@@ -57,9 +56,8 @@ def show(
     target.parent.mkdir(parents=True, exist_ok=True)
     if samples is None:
         samples = SAMPLES if opened.manifest.vae.kind == PAGE_KIND or device != "cpu" else SLOW_SAMPLES
-    shown = (
-        _samples(opened, choose(opened, samples, seed), originals, device) if samples and len(opened) else []
-    )
+    positions = choose_pages(opened, samples, seed)
+    shown = _samples(opened, positions, originals, device) if positions else []
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
@@ -68,20 +66,21 @@ def show(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": "{:,}".format, "bytes": byte_size}
+    environment.filters |= {"number": "{:,}".format, "bytes": byte_size, "data_uri": data_uri}
     html = environment.get_template("page.html").render(
-        # The page gets passed around, so it names the dataset and not where it is kept.
+        # The file may be shared, so it gives the dataset's name without its path.
         name=escaped_name(os.path.normpath(opened.location).rpartition("/")[2]),
         manifest=opened.manifest,
         histograms=histograms(opened),
-        drops=drops(opened),
+        drops=drop_reasons(opened),
         samples=shown,
     )
     size = target.write_bytes(html.encode())
-    return Preview(str(target), size, len(opened), len(shown), sum(bool(sample.original) for sample in shown))
+    with_original = sum(not isinstance(sample.original, str) for sample in shown)
+    return Preview(str(target), size, len(opened), len(shown), with_original)
 
 
-def _samples(dataset: Dataset, positions: list[int], originals: Originals, device: str) -> list[Sample]:
+def _samples(dataset: Dataset, positions: list[int], originals: Originals, device: str) -> list[SamplePage]:
     if device != "cpu":
         dataset.vae = load_stored_vae(dataset.store, dataset.manifest.vae, device)
     pages, samples = [dataset[position] for position in positions], []

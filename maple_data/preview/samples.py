@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -12,11 +13,11 @@ from PIL import Image
 from maple_data.dataset import Dataset, Page
 
 _INK_RANGE = 32
-_LABELS = 16
+_MAX_LABELS = 16
 
 
 @dataclass(frozen=True)
-class Run:
+class CellRun:
     """Neighbouring foreground cells in one row. `rank` is the first one's place in the sequence."""
 
     row: int
@@ -26,23 +27,20 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Sample:
-    """Pictures are data URIs. `backdrop` is a small one to draw the overlays on."""
+class SamplePage:
+    """A page and its pictures. `original` is a sentence where the rendered page was not found."""
 
     position: int
     page: Page
-    reconstruction: str
-    backdrop: str
-    original: str | None
-    no_original: str
+    reconstruction: Image.Image
+    original: Image.Image | str
     psnr: float | None
-    runs: list[Run]
-    labelled: list[Run]
-    """The runs whose rank is printed."""
+    runs: list[CellRun]
+    labelled_runs: list[CellRun]
 
 
-def choose(dataset: Dataset, count: int, seed: int) -> list[int]:
-    """Random pages, of different documents while there are any: a few long ones must not fill the page."""
+def choose_pages(dataset: Dataset, count: int, seed: int) -> list[int]:
+    """Positions of random pages. Documents take turns, so that long ones do not dominate the sample."""
     rng, index = np.random.default_rng(seed), dataset.index
     documents = rng.choice(len(index.doc_ids), min(count, len(index.doc_ids)), replace=False)
     turns: list[tuple[int, int]] = []
@@ -51,57 +49,45 @@ def choose(dataset: Dataset, count: int, seed: int) -> list[int]:
     return [position for _, position in sorted(turns, key=lambda turn: turn[0])[:count]]
 
 
-def make_sample(dataset: Dataset, position: int, page: Page, original: Image.Image | str) -> Sample:
-    decoded, runs = dataset.decode(page), runs_of(page.pos_2d)
-    found = None if isinstance(original, str) else original
-    return Sample(
-        position=position,
-        page=page,
-        reconstruction=_data_uri(decoded, "png"),
-        backdrop=_data_uri((found or decoded).convert("L").reduce(2), "jpeg"),
-        original=_data_uri(found, "png") if found else None,
-        no_original=original if isinstance(original, str) else "",
-        psnr=ink_psnr(np.asarray(found), np.asarray(decoded), dataset.cell) if found else None,
-        runs=runs,
-        labelled=_spaced(runs, max(page.grid) // _LABELS + 1),
+def make_sample(dataset: Dataset, position: int, page: Page, original: Image.Image | str) -> SamplePage:
+    """Decode a page, compare it with its original, and choose the runs whose rank is printed."""
+    decoded, runs = dataset.decode(page), cell_runs(page.pos_2d)
+    psnr = (
+        None if isinstance(original, str) else ink_psnr(np.array(original), np.array(decoded), dataset.cell)
     )
+    labelled = runs[:1]
+    for run in runs:
+        if run.row > labelled[-1].row + max(page.grid) // _MAX_LABELS:
+            labelled.append(run)
+    return SamplePage(position, page, decoded, original, psnr, runs, labelled)
 
 
-def runs_of(pos_2d: NDArray[np.int64]) -> list[Run]:
+def cell_runs(pos_2d: NDArray[np.int64]) -> list[CellRun]:
+    """Group cells [L, 2], given in raster order, into horizontal runs."""
     breaks = np.flatnonzero((np.diff(pos_2d, axis=0) != (0, 1)).any(axis=1)) + 1
-    starts, ends = [0, *breaks.tolist()], [*breaks.tolist(), len(pos_2d)]
+    bounds = itertools.pairwise([0, *breaks.tolist(), len(pos_2d)])
     return [
-        Run(int(pos_2d[start, 0]), int(pos_2d[start, 1]), end - start, start)
-        for start, end in zip(starts, ends, strict=True)
+        CellRun(int(pos_2d[start, 0]), int(pos_2d[start, 1]), end - start, start) for start, end in bounds
     ]
 
 
 def ink_psnr(original: NDArray[np.uint8], decoded: NDArray[np.uint8], cell: int) -> float | None:
-    """PSNR over the whole cells whose pixels span more than 32 levels. Blank paper would flatter it."""
+    """PSNR over the whole cells whose pixels span more than 32 levels. Blank paper would inflate it."""
     if original.shape != decoded.shape:
         return None
     rows, columns = original.shape[0] // cell, original.shape[1] // cell
-    true, guess = (
+    expected, actual = (
         image[: rows * cell, : columns * cell].reshape(rows, cell, columns, cell, 3).swapaxes(1, 2)
         for image in (original, decoded)
     )
-    inked = np.ptp(true, axis=(2, 3)).max(axis=-1) > _INK_RANGE
+    inked = np.ptp(expected, axis=(2, 3)).max(axis=-1) > _INK_RANGE
     if not inked.any():
         return None
-    error = float(np.square(true[inked].astype(np.float32) - guess[inked]).mean())
+    error = float(np.square(expected[inked].astype(np.float32) - actual[inked]).mean())
     return 10 * math.log10(255**2 / error) if error else math.inf
 
 
-def _spaced(runs: list[Run], gap: int) -> list[Run]:
-    """The first run of rows that are at least `gap` apart."""
-    chosen = runs[:1]
-    for run in runs:
-        if run.row >= chosen[-1].row + gap:
-            chosen.append(run)
-    return chosen
-
-
-def _data_uri(image: Image.Image, format: str) -> str:
+def data_uri(image: Image.Image, format: str = "png") -> str:
     buffer = io.BytesIO()
     image.save(buffer, format)
     return f"data:image/{format};base64,{base64.b64encode(buffer.getvalue()).decode()}"

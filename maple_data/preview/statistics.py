@@ -15,15 +15,15 @@ from maple_data.dataset.tables import PRIMARY, WRITTEN
 from maple_data.vae import TILE
 
 EXAMPLES = 20
-_MOST_BINS = 25
+_MAX_BINS = 25
 
 
 @dataclass(frozen=True)
 class Histogram:
-    """`counts[n]` values lie in [n * step, (n + 1) * step). With `open_ended` the last bin has no top."""
+    """`counts[n]` values lie in [n * step, (n + 1) * step). If `open_ended`, the last bin has no limit."""
 
     title: str
-    counted: str
+    unit: str
     step: int
     counts: list[int]
     open_ended: bool
@@ -32,32 +32,30 @@ class Histogram:
 
 
 @dataclass(frozen=True)
-class Drop:
-    """Pages, or whole files, that went for one reason."""
+class DropReason:
+    """How many pages or whole files (the `unit`) were left out for one reason, with example ledger rows."""
 
     reason: str
     status: str
     unit: str
     count: int
     examples: list[dict[str, Any]]
-    """Ledger rows: source, number and detail."""
 
 
-def histogram(title: str, counted: str, frequencies: Counter[int]) -> Histogram:
+def histogram(title: str, unit: str, frequencies: Counter[int]) -> Histogram:
     """Bins of a round width. They cover 99% of the values, so that one outlier cannot flatten the rest."""
     values = np.array(sorted(frequencies))
     weights = np.array([frequencies[value] for value in values])
-    median, bulk = values[np.searchsorted(weights.cumsum(), np.array([0.5, 0.99]) * weights.sum())]
+    median, p99 = values[np.searchsorted(weights.cumsum(), np.array([0.5, 0.99]) * weights.sum())]
     steps = (digit * 10**power for power in itertools.count() for digit in (1, 2, 5))
-    step = next(step for step in steps if bulk // step < _MOST_BINS)
-    bins = np.minimum(values // step, bulk // step + 1)
+    step = next(step for step in steps if p99 // step < _MAX_BINS)
+    bins = np.minimum(values // step, p99 // step + 1)
     counts = np.bincount(bins, weights).astype(int).tolist()
-    return Histogram(
-        title, counted, step, counts, bool(bins[-1] > bulk // step), int(median), int(values[-1])
-    )
+    return Histogram(title, unit, step, counts, bool(bins[-1] > p99 // step), int(median), int(values[-1]))
 
 
 def histograms(dataset: Dataset) -> list[Histogram]:
+    """Tokens, foreground share and characters per page, and pages per document."""
     tokens, shares, characters, pages = (Counter[int]() for _ in range(4))
     cells_in_tile = (TILE // dataset.cell) ** 2
     for batch in dataset.ledger(["status", "tokens", "characters", "tile_counts"]):
@@ -77,35 +75,23 @@ def histograms(dataset: Dataset) -> list[Histogram]:
     return [histogram(*tally) for tally in tallies if tally[2]]
 
 
-def drops(dataset: Dataset) -> list[Drop]:
-    """Commonest first, with examples from as many different files as there are."""
-    counts: Counter[tuple[str, str, bool]] = Counter()
-    examples: dict[tuple[str, str, bool], dict[str, dict[str, Any]]] = defaultdict(dict)
+def drop_reasons(dataset: Dataset) -> list[DropReason]:
+    """The reasons in the ledger, commonest first. Each example is from a different file."""
+    counts: Counter[tuple[str, str, str]] = Counter()
+    examples: dict[tuple[str, str, str], dict[str, dict[str, Any]]] = defaultdict(dict)
     for batch in dataset.ledger(["status", "reason", "source", "number", "detail"]):
         rows = pa.table(batch.filter(pc.not_equal(batch["status"], WRITTEN)))
-        rows = rows.append_column("whole", pc.less(rows["number"], 0))
-        by_file = rows.group_by(["reason", "status", "whole", "source"], use_threads=False).aggregate(
-            [
-                ([], "count_all"),
-                ("number", "first"),
-                ("detail", "first", pc.ScalarAggregateOptions(skip_nulls=False)),
-            ]
-        )
-        totals = by_file.group_by(["reason", "status", "whole"]).aggregate([("count_all", "sum")])
-        for total in totals.to_pylist():
-            key = total["reason"], total["status"], total["whole"]
-            counts[key] += total["count_all_sum"]
+        rows = rows.append_column("unit", pc.if_else(pc.less(rows["number"], 0), "file", "page"))
+        for group in rows.group_by(["reason", "status", "unit"]).aggregate([([], "count_all")]).to_pylist():
+            key = group["reason"], group["status"], group["unit"]
+            counts[key] += group["count_all"]
             if len(examples[key]) < EXAMPLES:
-                alike = (pc.field("reason") == key[0]) & (pc.field("whole") == key[2])
-                for row in by_file.filter(alike).slice(0, EXAMPLES).to_pylist():
-                    example = {
-                        "source": row["source"],
-                        "number": row["number_first"],
-                        "detail": row["detail_first"],
-                    }
-                    examples[key].setdefault(row["source"], example)
+                alike = rows.filter((pc.field("reason") == key[0]) & (pc.field("unit") == key[2]))
+                first_of_each_file = pc.index_in(pc.unique(alike["source"])[:EXAMPLES], alike["source"])
+                for row in alike.take(first_of_each_file).to_pylist():
+                    examples[key].setdefault(row["source"], row)
     return [
-        Drop(key[0], key[1], "file" if key[2] else "page", count, list(examples[key].values())[:EXAMPLES])
+        DropReason(*key, count, list(examples[key].values())[:EXAMPLES])
         for key, count in sorted(counts.items(), key=lambda item: (-item[1], item[0]))
     ]
 

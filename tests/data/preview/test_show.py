@@ -3,6 +3,7 @@ import dataclasses
 import hashlib
 import io
 import json
+import os
 import re
 import shutil
 from collections import Counter
@@ -25,8 +26,8 @@ from maple_data.dataset.tables import FAILED, FileRecord
 from maple_data.pages.foreground import detect_foreground
 from maple_data.pages.render import render_page
 from maple_data.preview import show
-from maple_data.preview.samples import choose, ink_psnr, runs_of
-from maple_data.preview.statistics import drops, histogram
+from maple_data.preview.samples import cell_runs, choose_pages, ink_psnr
+from maple_data.preview.statistics import drop_reasons, histogram
 from maple_data.vae import load_vae
 from tests.browser import open_in_browser
 
@@ -142,21 +143,34 @@ def test_originals_are_found_where_the_build_read_them_or_by_content(built, data
     assert show(dataset, out, samples=2, pdfs=[pdfs], passwords=["open"]).originals == 2
     by_name = {(page.source, page.number): page.image for page in built[1]}
     opened = open_dataset(dataset)
-    expected = [by_name[opened[n].source, opened[n].number] for n in choose(opened, 2, seed=0)]
+    expected = [by_name[opened[n].source, opened[n].number] for n in choose_pages(opened, 2, seed=0)]
     assert np.array_equal(pictures(out, "The page as rendered"), expected)
+
+
+@pytest.mark.parametrize("name", [b"caf\xe9.pdf", b"\xca\xfd\xd1\xa7/\xff.pdf", rb"typed \xe9.pdf"])
+def test_an_original_whose_name_is_not_utf8_is_found(built, tmp_path, name):
+    path = tmp_path / os.fsdecode(b"pdfs \xe9/" + name)
+    path.parent.mkdir(parents=True)
+    shutil.copy(built[0] / NAME, path)
+    page = dataclasses.replace(built[1][0], source=name.decode(errors="backslashreplace"), png=None)
+    write_dataset([page], tmp_path / "dataset")
+    (tmp_path / "dataset" / INPUTS).parent.mkdir(exist_ok=True)
+    (tmp_path / "dataset" / INPUTS).write_text(json.dumps([str(tmp_path / os.fsdecode(b"pdfs \xe9"))]))
+    show(tmp_path / "dataset", tmp_path / "page.html")
+    assert np.array_equal(pictures(tmp_path / "page.html", "The page as rendered"), [built[1][0].image])
 
 
 def test_samples_take_each_document_before_any_twice(dataset):
     opened = open_dataset(dataset)
     for seed in range(8):
-        assert len({opened.index.doc[n] for n in choose(opened, 2, seed)}) == 2
-        assert sorted(choose(opened, 99, seed)) == [0, 1, 2, 3]
-    assert len({tuple(choose(opened, 2, seed)) for seed in range(8)}) > 1
+        assert len({opened.index.doc[n] for n in choose_pages(opened, 2, seed)}) == 2
+        assert sorted(choose_pages(opened, 99, seed)) == [0, 1, 2, 3]
+    assert len({tuple(choose_pages(opened, 2, seed)) for seed in range(8)}) > 1
 
 
 def test_drops_are_counted_by_reason_with_an_example_for_each_file(dataset):
     remove(dataset, [NAME, "locked.pdf"])
-    removed, failed = drops(open_dataset(dataset))
+    removed, failed = drop_reasons(open_dataset(dataset))
     assert (removed.reason, removed.status, removed.unit, removed.count) == ("removed", "filtered", "page", 4)
     assert {example["source"] for example in removed.examples} == {NAME, "locked.pdf"}
     assert (failed.unit, failed.count, failed.examples[0]["detail"]) == ("file", 1, DETAIL)
@@ -195,7 +209,7 @@ def test_a_histogram_puts_each_value_in_its_bin(frequencies):
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(st.sets(st.tuples(st.integers(0, 3), st.integers(0, 5)), min_size=1))
 def test_runs_give_back_each_cell_at_its_rank(cells):
-    runs = runs_of(np.array(sorted(cells)))
+    runs = cell_runs(np.array(sorted(cells)))
     ranked = [(run.rank + n, (run.row, run.column + n)) for run in runs for n in range(run.length)]
     assert ranked == list(enumerate(sorted(cells)))
 
