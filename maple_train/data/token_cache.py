@@ -14,8 +14,8 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
+from maple_core.atomic import atomic_folder
 from maple_core.terminal import progress
-from maple_train.atomic import atomic_folder
 from maple_train.data.chat import adds_bos, tokenise_chat
 from maple_train.data.holdout import name_hashes
 from maple_train.data.sources import Piece, Record

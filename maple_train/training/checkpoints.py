@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from maple_train.atomic import begin_folder, commit_folder, remove_folder
+from maple_core.atomic import begin_folder, commit_folder, remove_folder
 from maple_train.model.maple import MapleModel, is_adapter
 from maple_train.training.folder import (
     CHECKPOINTS,

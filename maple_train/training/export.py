@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from maple_core.atomic import atomic_folder
 from maple_core.errors import UsageError
-from maple_train.atomic import atomic_folder
 from maple_train.data.chat import ensure_chat_template, stop_at_end_of_turn
 from maple_train.model.maple import MapleModel, assemble, merge_adapters
 from maple_train.model.visual import LatentSpace

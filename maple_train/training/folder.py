@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from maple_core.atomic import write_atomically
 from maple_core.errors import MapleError, UsageError
-from maple_train.atomic import write_atomically
 from maple_train.config import TrainConfig
 
 if TYPE_CHECKING:

@@ -13,9 +13,9 @@ import filelock
 import torch
 import yaml
 
+from maple_core.atomic import atomic_folder, write_atomically
 from maple_core.errors import MapleError
 from maple_core.terminal import progress as progress_bar
-from maple_train.atomic import atomic_folder, write_atomically
 from maple_train.config import TrainConfig
 from maple_train.training.checkpoints import rewind
 from maple_train.training.export import write_llm

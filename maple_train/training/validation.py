@@ -1,10 +1,11 @@
 """Held-out losses, with fixed masks and noise, and pictures of cells generated from noise."""
 
 import collections
+import io
 import math
 from pathlib import Path
 
-from maple_train.atomic import partial_path
+from maple_core.atomic import write_atomically
 from maple_train.data.pages import PagePool
 from maple_train.model.sampling import draw_page, generate_cells
 from maple_train.training.checkpoints import Progress
@@ -62,9 +63,8 @@ def save_samples(stage: ActiveStage, step: int) -> list[Path]:
             latents, hidden = stage.model(generate_cells, page, 0)
         if stage.world.leads:
             path = plan.config.output / SAMPLES / f"{step_name(step)}-{number}.png"
-            path.parent.mkdir(exist_ok=True)
-            draw_page(plan.vae, page, latents, hidden).side_by_side().save(
-                partial_path(path), "PNG", compress_level=1
-            )
-            paths.append(partial_path(path).replace(path))
+            png = io.BytesIO()
+            draw_page(plan.vae, page, latents, hidden).side_by_side().save(png, "PNG", compress_level=1)
+            write_atomically(path, png.getvalue())
+            paths.append(path)
     return paths

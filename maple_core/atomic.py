@@ -19,11 +19,16 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Replace the file `path`, or make it and its folder. Text is written as UTF-8."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     partial = partial_path(path)
-    partial.write_text(text, encoding="utf-8")
-    sync(partial)
-    partial.replace(path)
+    try:
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
     sync(path.parent)
 
 
@@ -49,6 +54,7 @@ def commit_folder(path: Path) -> None:
 
 @contextlib.contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield a folder to fill. It becomes `path` if the block ends without an error."""
     partial = begin_folder(path)
     try:
         yield partial
@@ -58,9 +64,9 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 
 def remove_folder(path: Path) -> None:
-    """The folder loses its name first, so that a half-deleted one is never taken for whole."""
-    doomed = partial_path(path.with_name(f"{path.name}.old"))
-    shutil.rmtree(doomed, ignore_errors=True)
+    """Rename, then delete, so that a half-deleted folder is never mistaken for a whole one."""
+    renamed = partial_path(path.with_name(f"{path.name}.old"))
+    shutil.rmtree(renamed, ignore_errors=True)
     if path.exists():
-        path.rename(doomed)
-        shutil.rmtree(doomed)
+        path.rename(renamed)
+        shutil.rmtree(renamed)
