@@ -1,12 +1,13 @@
 """The pandoc of the pypandoc wheel, kept running and sandboxed. It parses; it never writes a page."""
 
 import importlib.util
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from maple_data.typeset.child import Child
+from maple_core.children import Child, Limits
 
 Element = dict[str, Any]
 """A node of pandoc's JSON syntax tree: its type is under "t" and its contents under "c"."""
@@ -29,12 +30,11 @@ class Pandoc:
     def __init__(self, seconds: float) -> None:
         script = Path(__file__).with_name("pandoc.lua")
         # The heap limit ends a macro that expands without bound.
-        self._child = Child([str(executable()), "+RTS", "-M2g", "-RTS", "lua", str(script)])
-        self._seconds = seconds
+        self._child = Child([str(executable()), "+RTS", "-M2g", "-RTS", "lua", str(script)], Limits(seconds))
 
     def read(self, text: str, syntax: str) -> tuple[list[Element], int]:
         """The blocks of `text`, and how many files it tried to include."""
-        reply = self._child.ask({"text": text, "format": syntax}, self._seconds)
+        reply = self._request(text=text, format=syntax)
         if "error" in reply["answer"]:
             raise ParseError(reply["answer"]["error"])
         refused = sum(entry["type"] == "CouldNotLoadIncludeFile" for entry in reply["log"] or ())
@@ -42,7 +42,7 @@ class Pandoc:
 
     def mathml(self, formulas: Sequence[tuple[str, bool]]) -> list[str | ParseError]:
         """For each (TeX, is it displayed), a `<math>` element or the reason that there is none."""
-        reply = self._child.ask({"formulas": formulas}, self._seconds)
+        reply = self._request(formulas=formulas)
         reasons = {entry.get("contents"): entry.get("message", "") for entry in reply["log"] or ()}
         paragraphs = re.findall(r"<p>(.*?)</p>", reply["answer"]["html"], re.DOTALL)
         return [
@@ -52,3 +52,6 @@ class Pandoc:
 
     def close(self) -> None:
         self._child.close()
+
+    def _request(self, **request: Any) -> Any:
+        return json.loads(self._child.request(json.dumps(request).encode()))

@@ -1,32 +1,28 @@
 """The driver: documents stream through one worker process a core, and land in their input order."""
 
-import base64
 import contextlib
 import hashlib
 import importlib.metadata
 import importlib.util
 import json
 import os
-import queue
-import sys
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 
-from maple_core.errors import MapleError, UsageError
+from maple_core.children import ChildError, Limits, PythonChild, child_pool
+from maple_core.errors import UsageError
 from maple_core.terminal import progress
 from maple_core.textfiles import read_text
 from maple_data.typeset import pandoc
-from maple_data.typeset.child import Child, ChildError
 from maple_data.typeset.folder import Folder, open_folder
 from maple_data.typeset.losses import kept_characters
 from maple_data.typeset.report import Outcome, Report
 from maple_data.typeset.sources import SYNTAXES, Document, find_files, read_documents
 
 _Job = Future[tuple[Outcome, bytes]]
-_START_SECONDS = 300
 _QUEUED_A_WORKER = 16
 _QUEUED_CHARACTERS = 50_000_000
 
@@ -90,57 +86,24 @@ def _land(
         folder.report.reused += 1
         folder.add(document, *earlier)
     else:
-        outcome, pdf = (
-            job or submit(document)
-        ).result()  # With no job, its PDF has gone since it was queued.
+        job = job or submit(document)  # Without a job, its earlier PDF was deleted while it waited.
+        try:
+            outcome, pdf = job.result()
+        except ChildError as error:
+            characters = kept_characters(document.text, "")[1]
+            outcome, pdf = Outcome(reason=f"its worker {error}", characters=characters), b""
         folder.add(document, outcome, folder.store(key, document, outcome, pdf) if pdf else None)
 
 
 @contextlib.contextmanager
 def _workers(count: int, preamble: str, timeout: float) -> Iterator[Callable[[Document], _Job]]:
-    """Processes start only when there is work for them. Each thread here waits on one."""
     with tempfile.TemporaryDirectory(prefix="maple-typeset-") as scratch:
-        # -P: a file in the current folder must not stand in for a module.
-        argv = [sys.executable, "-P", "-m", "maple_data.typeset.worker", scratch, str(timeout)]
-        children = [Child(argv, group=True) for _ in range(count)]
-        idle = queue.LifoQueue[Child]()
-        for child in children:
-            idle.put(child)
-
-        def work(document: Document) -> tuple[Outcome, bytes]:
-            child = idle.get()
-            try:
-                _start(child)
-                answer = child.ask(
-                    {"text": document.text, "syntax": document.syntax, "preamble": preamble}, timeout
-                )
-            except ChildError as error:
-                return Outcome(
-                    reason=f"its worker {error}", characters=kept_characters(document.text, "")[1]
-                ), b""
-            finally:
-                idle.put(child)
-            return Outcome(**answer["outcome"]), base64.b64decode(answer["pdf"])
-
-        pool = ThreadPoolExecutor(count)
-        try:
-            yield lambda document: pool.submit(work, document)
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-            for child in children:
-                child.kill()
-            pool.shutdown()
-            for child in children:
-                child.close()
-
-
-def _start(child: Child) -> None:
-    """A worker that cannot start is the installation's fault, and not that of each document in turn."""
-    try:
-        if not child.running:
-            child.ask(None, _START_SECONDS)
-    except ChildError as error:
-        raise MapleError(f"A typesetting worker {error} as it started. Its own message is above.") from None
+        children = [
+            PythonChild("maple_data.typeset.worker:start", Path(scratch), timeout, limits=Limits(timeout))
+            for _ in range(count)
+        ]
+        with child_pool(children) as submit:
+            yield lambda document: submit(document.text, document.syntax, preamble)
 
 
 def _recipe(preamble: str) -> str:

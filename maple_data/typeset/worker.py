@@ -1,15 +1,13 @@
 """One document in, its PDF and its text out. Runs as a process of its own, which the driver can end."""
 
-import base64
-import json
+import functools
 import os
 import re
-import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+from maple_core.children import ChildError
 from maple_data.typeset import markdown
-from maple_data.typeset.child import ChildError
 from maple_data.typeset.latex import LatexReader
 from maple_data.typeset.latex_source import prepare
 from maple_data.typeset.losses import Losses, kept_characters
@@ -67,23 +65,6 @@ def _decodable(source: str, losses: Losses) -> str:
     return re.sub("[\0\ud800-\udfff\ufdd0-\ufdef]", drop, re.sub("\r\n?|[\x85\u2028\u2029]", "\n", source))
 
 
-def main(scratch: Path, seconds: float) -> None:
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # MuPDF prints its warnings on stdout.
-    pandoc, press = Pandoc(seconds), Press(scratch / str(os.getpid()))
-    try:
-        for line in sys.stdin.buffer:
-            if (job := json.loads(line)) is None:  # The driver asks whether this worker could start.
-                print("null", file=answers, flush=True)
-                continue
-            outcome, pdf = set_document(pandoc, press, job["text"], job["syntax"], job["preamble"])
-            answer: dict[str, Any] = {"outcome": vars(outcome), "pdf": base64.b64encode(pdf).decode()}
-            print(json.dumps(answer), file=answers, flush=True)
-    except BrokenPipeError:
-        os._exit(1)  # The driver is gone, and pandoc ends with its input.
-    finally:
-        pandoc.close()
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]), float(sys.argv[2]))
+def start(scratch: Path, seconds: float) -> Callable[[str, str, str], tuple[Outcome, bytes]]:
+    """`set_document`, with this process's own pandoc and compiler."""
+    return functools.partial(set_document, Pandoc(seconds), Press(scratch / str(os.getpid())))

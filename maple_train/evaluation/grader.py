@@ -1,11 +1,5 @@
 """Mark responses against gold answers, from any thread, in bounded time."""
 
-import contextlib
-import json
-import os
-import signal
-import subprocess
-import sys
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
+from maple_core.children import ChildError, Limits, PythonChild
 from maple_core.errors import MapleError, UsageError
 from maple_core.terminal import progress
 from maple_core.textfiles import Row, read_rows
@@ -22,6 +17,7 @@ Gold = str | int | float | list[Any]
 """A bare answer, a whole solution, a number, or a list of parts that are all required."""
 
 TIMEOUT = 5.0
+_MEMORY_MB = 2000
 
 
 @dataclass(frozen=True)
@@ -41,9 +37,14 @@ class Grader:
             raise UsageError(f"The timeout must be above 0 and at most 3600 seconds, not {timeout}.")
         if find_spec("math_verify") is None:
             raise ModuleNotFoundError(name="math_verify")
-        self._timeout = timeout
         self._lock = threading.Lock()
-        self._child: subprocess.Popen[str] | None = None
+        # math-verify's own time limit is a signal handler, which works on the main thread only and never
+        # fires inside one long C call such as 9**9**9. Counting CPU time keeps marks the same under load.
+        self._child = PythonChild(
+            "maple_train.evaluation.grader_process:start",
+            limits=Limits(cpu_seconds=timeout, memory_mb=_MEMORY_MB),
+            env={"PYTHONHASHSEED": "0"},  # sympy's search order follows string hashes.
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -52,45 +53,15 @@ class Grader:
         self.close()
 
     def mark(self, response: str, gold: Gold) -> Mark:
-        request = json.dumps([response, gold_parts(gold)])
+        """Whether `response` ends in the answer `gold`."""
         with self._lock:
             try:
-                child = self._child or self._start()
-                assert child.stdin and child.stdout
-                print(request, file=child.stdin, flush=True)
-                reply = child.stdout.readline()
-            except BaseException:  # else the next response would get this one's reply
-                self.close()
-                raise
-            if reply:
-                return Mark(*json.loads(reply))
-            code = child.wait()
-            self.close()
-        if code == -signal.SIGPROF:
-            return Mark(False, None, f"took more than {self._timeout:g} s")
-        return Mark(False, None, f"ended the grader with exit code {code}")
+                return Mark(*self._child.call(response, gold_parts(gold)))
+            except ChildError as error:
+                return Mark(False, None, str(error))
 
     def close(self) -> None:
-        child, self._child = self._child, None
-        if child:
-            child.kill()
-            with contextlib.suppress(BrokenPipeError), child:
-                pass
-
-    def _start(self) -> subprocess.Popen[str]:
-        self._child = child = subprocess.Popen(
-            [sys.executable, "-P", "-m", "maple_train.evaluation.grader_process", str(self._timeout)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            # sympy's search order follows string hashes; fixing them makes marks repeatable.
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "0"},
-            start_new_session=True,  # Ctrl-C is the parent's to handle
-        )
-        assert child.stdout
-        if not child.stdout.readline():
-            raise MapleError("The grader did not start; its error is above. Reinstall the 'eval' extra.")
-        return child
+        self._child.close()
 
 
 def gold_parts(gold: Any) -> list[str]:

@@ -1,5 +1,6 @@
 import gzip
 import json
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import pytest
 
 from maple_core.errors import MapleError, UsageError
 from maple_data.typeset import typeset
-from maple_data.typeset.child import Child, ChildError
+from tests.programs import descendants, is_running, wait_for
 
 COMMAND = [sys.executable, "-m", "maple_data", "typeset"]
 
@@ -116,17 +117,19 @@ def test_a_document_that_takes_too_long_costs_only_itself(tmp_path):
         workers=1,
         timeout=5,
     )
-    assert (report.written, report.failed) == (1, 1) and "took over 5 s" in report.failures[0]["reason"]
+    assert (report.written, report.failed) == (1, 1) and "took more than 5 s" in report.failures[0]["reason"]
 
 
-def test_a_child_that_crashes_is_replaced():
-    child = Child([sys.executable, "-c", "while True: print(input(), flush=True)"])
-    assert child.ask([1], 60) == [1]
-    child.kill()
-    with pytest.raises(ChildError, match="crashed"):
-        child.ask([2], 60)
-    assert child.ask([3], 60) == [3]
-    child.close()
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_pandoc_stuck_in_a_macro_does_not_outlive_the_command(tmp_path, number):
+    (tmp_path / "a.tex").write_text(r"\def\b{x\b\b} $\b$")
+    with subprocess.Popen([*COMMAND, tmp_path / "a.tex", "--out", tmp_path / "out"]) as driver:
+        try:
+            wait_for(lambda: any(p.cpu_times().user > 0.5 for p in descendants(driver.pid, "pandoc.lua")))
+            family = descendants(driver.pid)
+        finally:
+            driver.send_signal(number)
+    wait_for(lambda: not any(map(is_running, family)), 10)
 
 
 def test_mistakes_are_refused_before_anything_is_written(tmp_path):
