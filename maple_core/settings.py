@@ -11,6 +11,7 @@ import pydantic
 import yaml
 
 from maple_core.errors import MapleError, UsageError
+from maple_core.terminal import counted
 from maple_core.textfiles import read_text
 
 
@@ -126,8 +127,7 @@ def load_config(model: type[Model], path: str | Path, overrides: Sequence[str] =
 
 
 def mistakes_error(origin: str, mistakes: Sequence[str]) -> UsageError:
-    count = "1 mistake" if len(mistakes) == 1 else f"{len(mistakes)} mistakes"
-    return UsageError(f"{origin} has {count}:\n" + "\n".join(f"  {mistake}" for mistake in mistakes))
+    return UsageError(f"{origin} has {counted(len(mistakes), 'mistake')}:", *(f"  {m}" for m in mistakes))
 
 
 def nearest(word: str, names: Sequence[str]) -> str:

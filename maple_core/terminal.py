@@ -4,7 +4,7 @@
     def info(dataset: str, json: JsonFlag = False) -> None:
         with command(json, extra="data") as output:
             from heavy import work
-            output.result(work(dataset), "text for a person")
+            output.result(work(dataset), ["lines for", "a person"])
 
 Library code logs with `logging.getLogger(__name__)` and shows progress with `progress`.
 """
@@ -14,9 +14,11 @@ import errno
 import json
 import logging
 import os
+import signal
 import sys
+import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -36,8 +38,16 @@ _LOG_LINE_SECONDS = 10
 
 
 def printable(text: str) -> str:
-    """`text` with control characters and undecodable bytes escaped, so that it cannot steer a terminal."""
-    return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)
+    """`text` on one line: line breaks, control characters and undecodable bytes are escaped.
+
+    This is what stops a file's name from forging a line of output or controlling the terminal.
+    """
+    return "".join(c if c.isprintable() or c == "\t" else c.encode("unicode_escape").decode() for c in text)
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    """Such as `1 page` or `2,000 pages`. Give `plural` where adding an s is wrong."""
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
 @dataclass
@@ -45,12 +55,13 @@ class Output:
     """A command's result, printed once the command has ended."""
 
     data: Mapping[str, Any] | None = None
-    text: str = ""
+    lines: Sequence[str] = ()
     exit_code: int = 0
 
-    def result(self, data: Mapping[str, Any], text: str, exit_code: int = 0) -> None:
-        """`data` is printed under --json, and `text` otherwise."""
-        self.data, self.text, self.exit_code = data, text, exit_code
+    def result(self, data: Mapping[str, Any], lines: str | Sequence[str], exit_code: int = 0) -> None:
+        """`data` is printed under --json, and `lines` otherwise. A line break within a line is escaped."""
+        self.data, self.exit_code = data, exit_code
+        self.lines = lines.split("\n") if isinstance(lines, str) else lines
 
 
 @contextlib.contextmanager
@@ -62,21 +73,22 @@ def command(as_json: bool, extra: str) -> Iterator[Output]:
         logger.handlers, logger.propagate = [_ConsoleHandler()], False
         logger.setLevel(logging.INFO)
     try:
-        with _stdout_to_stderr():
+        with _stdout_to_stderr(), _stopping_on_sigterm():
             yield output
     except (MapleError, OSError, ModuleNotFoundError, KeyboardInterrupt) as error:
         message, code = _explain(error, extra)
-        console.print(printable(f"Error: {message}"), style="red")
-        output.result({"error": message}, "", code)
+        lines = error.lines if isinstance(error, MapleError) else [message]
+        console.print("Error: " + "\n".join(map(printable, lines)), style="red")
+        output.result({"error": message}, [], code)
     finally:
         for package in _PACKAGES:
             logger = logging.getLogger(package)
             logger.handlers, logger.propagate = [], True
     if as_json and output.data is not None:
         print(json.dumps(output.data, default=str))
-    elif output.text:
+    elif any(output.lines):
         encoding = sys.stdout.encoding or "utf-8"
-        print(printable(output.text).encode(encoding, "backslashreplace").decode(encoding))
+        print("\n".join(map(printable, output.lines)).encode(encoding, "backslashreplace").decode(encoding))
     if output.exit_code:
         raise typer.Exit(output.exit_code)
 
@@ -84,6 +96,8 @@ def command(as_json: bool, extra: str) -> Iterator[Output]:
 def _explain(error: BaseException, extra: str) -> tuple[str, int]:
     if isinstance(error, MapleError):
         return str(error), error.exit_code
+    if isinstance(error, _Terminated):
+        return "Terminated. Run the same command again to carry on.", 143
     if isinstance(error, KeyboardInterrupt):
         return "Interrupted. Run the same command again to carry on.", 130
     if isinstance(error, ModuleNotFoundError):
@@ -96,6 +110,29 @@ def _explain(error: BaseException, extra: str) -> tuple[str, int]:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return f"The disk is full ({error}). Free some space and run the same command again.", 1
     return str(error), 1
+
+
+class _Terminated(KeyboardInterrupt):
+    pass
+
+
+@contextlib.contextmanager
+def _stopping_on_sigterm() -> Iterator[None]:
+    """SIGTERM unwinds the command as Ctrl-C does, so that locks are released and children are stopped."""
+    terminated = False
+
+    def stop(*_: object) -> None:
+        nonlocal terminated
+        terminated = True  # Ray replaces the exception with its own KeyboardInterrupt, so a flag is needed.
+        raise KeyboardInterrupt
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, stop))
+        try:
+            yield
+        except KeyboardInterrupt as error:
+            raise _Terminated if terminated else error from None
 
 
 @contextlib.contextmanager

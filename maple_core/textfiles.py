@@ -13,7 +13,6 @@ import json
 import lzma
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -23,6 +22,7 @@ from fsspec.compression import compr
 from fsspec.core import url_to_fs
 
 from maple_core.errors import MapleError
+from maple_core.rows import Row
 
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
 # UTF-32's marks go first: the little-endian one begins with UTF-16's.
@@ -33,18 +33,6 @@ _BOMS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-
-
-@dataclass(frozen=True)
-class Row:
-    values: dict[str, Any]
-    path: str
-    line: int
-    """From 1. In Parquet files and JSON arrays, the row's position."""
-
-    @property
-    def where(self) -> str:
-        return f"{self.path}, line {self.line}"
 
 
 def content_suffix(path: str | Path) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from maple_core.errors import MapleError, UsageError
+from maple_core.terminal import counted
 from maple_core.textfiles import read_rows
 from maple_data.build.discover import InputFile
 from maple_data.dataset.parquet_shard import COLUMN_NAMES
@@ -19,7 +20,7 @@ _KEYS = ("source", "path", "file", "filename", "file_name", "doc_id")
 Metadata = dict[str, dict[str, Any]]
 
 
-def _normal(name: str) -> str:
+def _normalised(name: str) -> str:
     """macOS stores accents decomposed, and Windows writes backslashes."""
     return unicodedata.normalize("NFC", name.strip()).replace("\\", "/").removeprefix("./")
 
@@ -29,9 +30,8 @@ def read_metadata(path: str) -> Metadata:
     table: Metadata = {}
     try:
         for row in read_rows(path):
-            names = {name.lower(): name for name in row.values}
-            key = next((names[name] for name in _KEYS if name in names and row.values[names[name]]), None)
-            if key is None:
+            key = row.column(*_KEYS)
+            if key is None or row.get(key) is None:
                 raise UsageError(f"{row.where} names no file. Give it one of the columns {', '.join(_KEYS)}.")
             values = {
                 name: value for name, value in row.values.items() if name != key and value not in (None, "")
@@ -42,7 +42,7 @@ def read_metadata(path: str) -> Metadata:
                 )
             values = {name: v.strip() if isinstance(v, str) else v for name, v in values.items()}
             values = json.loads(json.dumps(values, default=str))  # Parquet's dates become text.
-            if table.setdefault(_normal(str(row.values[key])), values) != values:
+            if table.setdefault(_normalised(str(row.values[key])), values) != values:
                 raise UsageError(
                     f"{row.where} gives {row.values[key]} other values than an earlier row does."
                 )
@@ -56,20 +56,24 @@ def read_metadata(path: str) -> Metadata:
 def attach(files: Sequence[FileRecord], table: Metadata, found: Sequence[InputFile]) -> list[FileRecord]:
     """`files` with the table's values over their own. A row may give a source, a full path or a doc_id."""
     paths: Mapping[str, str] = {file.origin: file.path for file in found}
-    unused, bare, joined = set(table), 0, []
+    unused, without_row, joined = set(table), 0, []
     for record in files:
         names = [
-            _normal(name) for name in (record.source, paths.get(record.origin, ""), record.doc_id) if name
+            _normalised(name) for name in (record.source, paths.get(record.origin, ""), record.doc_id) if name
         ]
         name = next((name for name in names if name in table), None)
         unused.difference_update(names)
         if name is not None and record.status != REMOVED:
             metadata = json.dumps(json.loads(record.metadata) | table[name], sort_keys=True)
             record = dataclasses.replace(record, metadata=metadata)
-        bare += record.metadata == "{}" and record.status not in (FAILED, REMOVED)
+        without_row += record.metadata == "{}" and record.status not in (FAILED, REMOVED)
         joined.append(record)
     if unused:
-        logger.warning("%d rows of --metadata match no file, such as '%s'.", len(unused), min(unused))
-    if bare:
-        logger.warning("%d files have no row in --metadata.", bare)
+        logger.warning(
+            "%s no file, such as '%s'.",
+            counted(len(unused), "row of --metadata matches", "rows of --metadata match"),
+            min(unused),
+        )
+    if without_row:
+        logger.warning("%s no row in --metadata.", counted(without_row, "file has", "files have"))
     return joined

@@ -1,31 +1,28 @@
 """The documents in the user's files, as a stream."""
 
-import glob
 import itertools
 import json
-import logging
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from maple_core import files as finder
 from maple_core.errors import MapleError, UsageError
-from maple_core.textfiles import TABLE_SUFFIXES, Row, content_suffix, read_lines, read_rows
-
-log = logging.getLogger(__name__)
+from maple_core.rows import QUESTION_COLUMNS, RESPONSE_COLUMNS, SOLUTION_COLUMNS, TEXT_COLUMNS, Row
+from maple_core.textfiles import TABLE_SUFFIXES, content_suffix, read_lines, read_rows
 
 SYNTAXES = ("markdown", "latex", "text")
 MOST_CHARACTERS = 20_000_000
 _SUFFIXES = {".md": "markdown", ".markdown": "markdown", ".mmd": "markdown", ".tex": "latex", ".ltx": "latex"}
 _SUFFIXES |= {".latex": "latex", ".txt": "text", ".text": "text"}
-_BODIES = ("text", "content", "markdown", "body")
-_QUESTIONS = ("problem", "question", "prompt", "instruction")
-_ANSWERS = ("solution", "answer", "response", "output", "completion")
 _TOO_LONG = f"it has over {MOST_CHARACTERS:,} characters. Split it into several documents"
 
 
 @dataclass(frozen=True)
-class Document:
+class SourceDocument:
+    """A document to typeset, or the reason why it cannot be read."""
+
     path: str
     line: int | None
     """Its line in a table, or None if it is the whole file."""
@@ -38,24 +35,12 @@ class Document:
         return self.path if self.line is None else f"{self.path}:{self.line}"
 
 
+Document = SourceDocument  # The old name, until run.py and folder.py drop it.
+
+
 def find_files(inputs: Sequence[str | Path], out: Path, syntax: str | None) -> list[str]:
     """The files that `inputs` name: files, URLs, globs, and folders searched for known suffixes."""
-    files: list[str] = []
-    for name in map(str, inputs):
-        local = os.path.expanduser(name)
-        if "://" in name:
-            files.append(name)
-            continue
-        matches = [local] if os.path.exists(local) else sorted(glob.glob(local, recursive=True))
-        if not matches:
-            raise UsageError(f"{name} does not exist.")
-        for match in matches:
-            if os.path.isdir(match):
-                files += _in_folder(match, out)
-            elif Path(match).resolve().is_relative_to(out.resolve()):
-                raise UsageError(f"{match} is inside the output folder. Choose another --out.")
-            else:
-                files.append(match)
+    files = [file for name in map(str, inputs) for file in _files_in(name, out.resolve())]
     for file in files:
         if syntax is None and not _is_known(file):
             raise UsageError(
@@ -66,21 +51,33 @@ def find_files(inputs: Sequence[str | Path], out: Path, syntax: str | None) -> l
     return list(dict.fromkeys(files))
 
 
+def _files_in(name: str, out: Path) -> list[str]:
+    if finder.is_url(name):
+        return [name]
+    is_folder = os.path.isdir(os.path.expanduser(name))
+
+    def skip(path: str) -> bool:
+        if os.path.isdir(path) and (Path(path).resolve() == out or (is_folder and os.path.islink(path))):
+            return True
+        return finder.is_hidden(path)
+
+    listing = finder.find_files(name, lambda path, matched: matched or _is_known(path), skip=skip)
+    listing.warn_of_skipped(name)
+    if not (is_folder or listing.files or listing.ignored):
+        raise UsageError(f"{name} does not exist.")
+    for file in listing.files:
+        if not is_folder and Path(file.path).resolve().is_relative_to(out):
+            raise UsageError(f"{file.path} is inside the output folder. Choose another --out.")
+    return [file.path for file in listing.files]
+
+
 def _is_known(file: str) -> bool:
     return content_suffix(file) in (*_SUFFIXES, *TABLE_SUFFIXES)
 
 
-def _in_folder(folder: str, out: Path) -> list[str]:
-    files = []
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [f for f in folders if f[0] != "." and Path(parent, f).resolve() != out.resolve()]
-        files += [os.path.join(parent, name) for name in names if name[0] != "."]
-    if others := sorted(file for file in files if not _is_known(file)):
-        log.warning("Passed over %d files of other kinds in %s, such as %s.", len(others), folder, others[0])
-    return sorted(filter(_is_known, files))
-
-
-def read_documents(files: Sequence[str], syntax: str | None, fields: Sequence[str]) -> Iterator[Document]:
+def read_documents(
+    files: Sequence[str], syntax: str | None, fields: Sequence[str]
+) -> Iterator[SourceDocument]:
     """One document a file, or a row of a table. What cannot be read is a document too, with the reason.
 
     If the first thousand are all unreadable, this call fails at once: a wrong option must not empty
@@ -95,7 +92,7 @@ def read_documents(files: Sequence[str], syntax: str | None, fields: Sequence[st
     raise UsageError(f"Found no document to typeset. {cause.rstrip('.')}.")
 
 
-def _documents(files: Sequence[str], syntax: str | None, fields: Sequence[str]) -> Iterator[Document]:
+def _documents(files: Sequence[str], syntax: str | None, fields: Sequence[str]) -> Iterator[SourceDocument]:
     for file in files:
         suffix = content_suffix(file)
         try:
@@ -104,13 +101,13 @@ def _documents(files: Sequence[str], syntax: str | None, fields: Sequence[str]) 
             elif suffix in TABLE_SUFFIXES:
                 yield from (_from_row(row, syntax or "markdown", fields) for row in read_rows(file))
             else:
-                yield Document(file, None, _bounded(file), syntax or _SUFFIXES[suffix])
+                yield SourceDocument(file, None, _bounded(file), syntax or _SUFFIXES[suffix])
         except MapleError as error:
             rest = " No later row was read." if suffix in TABLE_SUFFIXES else ""
-            yield Document(file, None, unreadable=f"{error}{rest}")
+            yield SourceDocument(file, None, unreadable=f"{error}{rest}")
 
 
-def _from_lines(file: str, syntax: str, fields: Sequence[str]) -> Iterator[Document]:
+def _from_lines(file: str, syntax: str, fields: Sequence[str]) -> Iterator[SourceDocument]:
     """Unlike `read_rows`, this goes on after a broken line."""
     for number, line in enumerate(read_lines(file), 1):
         if not (line := line.lstrip("\ufeff").strip()):
@@ -118,7 +115,9 @@ def _from_lines(file: str, syntax: str, fields: Sequence[str]) -> Iterator[Docum
         try:
             values = json.loads(line)
         except (ValueError, RecursionError) as error:
-            yield Document(file, number, unreadable=f"it is not valid JSON ({getattr(error, 'msg', error)})")
+            yield SourceDocument(
+                file, number, unreadable=f"it is not valid JSON ({getattr(error, 'msg', error)})"
+            )
             continue
         yield _from_row(
             Row(values if isinstance(values, dict) else {"text": values}, file, number), syntax, fields
@@ -134,13 +133,14 @@ def _bounded(file: str) -> str:
     return "".join(lines)
 
 
-def _from_row(row: Row, syntax: str, fields: Sequence[str]) -> Document:
-    names = {name.strip().lower(): name for name, value in row.values.items() if value is not None}
-
-    def first(candidates: Sequence[str]) -> list[str]:
-        return [names[name] for name in candidates if name in names][:1]
-
-    chosen = fields or first(_BODIES) or (first(_QUESTIONS) and first(_QUESTIONS) + first(_ANSWERS))
+def _from_row(row: Row, syntax: str, fields: Sequence[str]) -> SourceDocument:
+    if fields:
+        chosen = [row.column(name) or name for name in fields]
+    elif body := row.column(*TEXT_COLUMNS):
+        chosen = [body]
+    else:
+        question, answer = row.column(*QUESTION_COLUMNS), row.column(*SOLUTION_COLUMNS, *RESPONSE_COLUMNS)
+        chosen = [name for name in (question, answer) if question and name]
     parts: list[object] = []
     for name in chosen:
         value = row.values.get(name)
@@ -148,8 +148,8 @@ def _from_row(row: Row, syntax: str, fields: Sequence[str]) -> Document:
     if not parts or not all(isinstance(part, str | int | float) for part in parts):
         wanted = " and ".join(f"'{name}'" for name in chosen) or "'text'"
         reason = f"it has no text under {wanted}. Choose among {', '.join(row.values)} with --field"
-        return Document(row.path, row.line, unreadable=reason)
+        return SourceDocument(row.path, row.line, unreadable=reason)
     text = "\n\n".join(map(str, parts))
     if len(text) > MOST_CHARACTERS:
-        return Document(row.path, row.line, unreadable=_TOO_LONG)
-    return Document(row.path, row.line, text, syntax)
+        return SourceDocument(row.path, row.line, unreadable=_TOO_LONG)
+    return SourceDocument(row.path, row.line, text, syntax)

@@ -1,15 +1,13 @@
-"""SFT rows into tokens, with the answers marked."""
+"""Tokenising SFT rows with the chat template, and marking the tokens of the answers."""
 
 import json
-import logging
 from collections.abc import Sequence
 from typing import Any
 
 import jinja2
 
-from maple_train.data.sources import Record
-
-logger = logging.getLogger(__name__)
+from maple_core.rows import QUESTION_COLUMNS, RESPONSE_COLUMNS, SOLUTION_COLUMNS, Row
+from maple_train.data.sources import clean_text
 
 Message = dict[str, Any]
 
@@ -21,8 +19,9 @@ PLAIN_TEMPLATE = (
     "{{ 'Assistant:\\n' if add_generation_prompt else '' }}"
 )
 _CHATS = ("messages", "conversations", "conversation")
-_PROMPTS = ("prompt", "question", "problem", "instruction", "query", "input")
-_ANSWERS = ("response", "completion", "output", "solution", "answer")
+# A row with both a `prompt` and a `question` has the whole of what the model is asked in `prompt`.
+_PROMPTS = tuple(dict.fromkeys(("prompt", *QUESTION_COLUMNS)))
+_ANSWERS = RESPONSE_COLUMNS + SOLUTION_COLUMNS
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
 
 
@@ -50,28 +49,28 @@ def stop_at_end_of_turn(llm: Any, tokenizer: Any) -> None:
         llm.generation_config.eos_token_id = ends + new
 
 
-def messages_of(record: Record, field: str | None) -> list[Message]:
+def messages_of(row: Row, field: str | None) -> list[Message]:
     """The conversation in a row: a list of messages, or a prompt and an answer."""
-    prompt, answer = record.find(_PROMPTS), record.find([field] if field else _ANSWERS)
-    chat = record.find([field] if field else _CHATS)
+    prompt = row.column(*_PROMPTS)
+    answer, chat = (row.column(field) if field else row.column(*names) for names in (_ANSWERS, _CHATS))
     if chat and not (field and prompt):
-        messages = _conversation(record, record.values[chat])
+        messages = _conversation(row, row.values[chat])
     elif prompt and answer:
-        messages = _turns(record, answer, "assistant")
+        messages = _turns(row, answer, "assistant")
         if not any(message["role"] == "user" for message in messages):  # Else it repeats the prompt.
-            messages[:0] = _turns(record, prompt, "user")
-            for extra in (record.find(["input"]), record.find(["context"])):
-                if extra and extra != prompt and (text := _text(record, record.values[extra])):
+            messages[:0] = _turns(row, prompt, "user")
+            for extra in (row.column("input"), row.column("context")):
+                if extra and extra != prompt and (text := _text(row, row.values[extra])):
                     messages[0]["content"] += f"\n\n{text}"
-        if (system := record.find(["system", "system_prompt"])) and record.values[system]:
-            messages[:0] = _turns(record, system, "system")
+        if (system := row.column("system", "system_prompt")) and row.values[system]:
+            messages[:0] = _turns(row, system, "system")
     else:
-        raise record.error(
+        raise row.error(
             f"has neither `messages` nor a prompt ({', '.join(_PROMPTS)}) with an answer "
-            f"({field or ', '.join(_ANSWERS)}). Its columns are: {', '.join(map(str, record.values))}."
+            f"({field or ', '.join(_ANSWERS)}). Its columns are: {', '.join(row.values)}."
         )
     if not any(_is_answer(message) for message in messages[1:]):
-        raise record.error("has no answer to learn from: no assistant message with text follows a prompt.")
+        raise row.error("has no answer to learn from: no assistant message with text follows a prompt.")
     return messages
 
 
@@ -79,49 +78,49 @@ def _is_answer(message: Message) -> bool:
     return message["role"] == "assistant" and bool(message["content"].strip() or message.get("tool_calls"))
 
 
-def _turns(record: Record, key: str, role: str) -> list[Message]:
-    value = record.values[key]
+def _turns(row: Row, key: str, role: str) -> list[Message]:
+    value = row.values[key]
     if isinstance(value, list):
-        return _conversation(record, value)
-    return [{"role": role, "content": _text(record, value)}]
+        return _conversation(row, value)
+    return [{"role": role, "content": _text(row, value)}]
 
 
-def _conversation(record: Record, value: Any) -> list[Message]:
+def _conversation(row: Row, value: Any) -> list[Message]:
     if isinstance(value, str):  # A CSV file can only hold the list as JSON.
         try:
             value = json.loads(value)
         except ValueError:
             value = None
     if not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
-        raise record.error('should hold a list of messages such as {"role": "user", "content": "..."}.')
+        raise row.error('should hold a list of messages such as {"role": "user", "content": "..."}.')
     messages = []
     for turn in value:
         turn = {key: item for key, item in turn.items() if item is not None}
         role = str(turn.pop("role", None) or turn.pop("from", "")).strip().lower()
         content = turn.pop("content", turn.pop("value", "" if turn.get("tool_calls") else None))
         if not role:
-            raise record.error("has a message without a role.")
-        messages.append({**turn, "role": _ROLES.get(role, role), "content": _text(record, content)})
+            raise row.error("has a message without a role.")
+        messages.append({**turn, "role": _ROLES.get(role, role), "content": _text(row, content)})
     return messages
 
 
-def _text(record: Record, value: Any) -> str:
+def _text(row: Row, value: Any) -> str:
     if isinstance(value, list) and all(isinstance(part, dict) and "text" in part for part in value):
-        return "".join(_text(record, part["text"]) for part in value)
+        return "".join(_text(row, part["text"]) for part in value)
     if not isinstance(value, str | int | float):
-        raise record.error(f"has {value!r:.60} where the text of a message is expected.")
-    return record.checked(str(value))
+        raise row.error(f"has {value!r:.60} where the text of a message is expected.")
+    return clean_text(row, str(value))
 
 
-def tokenise_chat(tokenizer: Any, record: Record, field: str | None) -> tuple[list[int], list[bool]]:
-    """A row's tokens under the tokenizer's template, and which of them an assistant's turn is made of."""
-    messages = messages_of(record, field)
+def tokenise_chat(tokenizer: Any, row: Row, field: str | None) -> tuple[list[int], list[bool]]:
+    """A row's tokens under the tokenizer's template, and which of them belong to the assistant."""
+    messages = messages_of(row, field)
 
     def render(count: int, ask: bool = False) -> str:
         try:
             return tokenizer.apply_chat_template(messages[:count], tokenize=False, add_generation_prompt=ask)
         except jinja2.TemplateError as error:
-            raise record.error(f"is refused by the model's chat template: {error}") from None
+            raise row.error(f"is refused by the model's chat template: {error}") from None
 
     def encode(text: str) -> list[int]:
         return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -135,9 +134,9 @@ def tokenise_chat(tokenizer: Any, record: Record, field: str | None) -> tuple[li
         before, through = render(turn, ask=True), render(turn + 1)
         if text.startswith(through.rstrip()) and text.startswith(before):
             start, stop = len(before), len(through.rstrip())
-        else:  # Some templates rewrite earlier turns, for one to drop their reasoning.
+        else:  # Some templates rewrite earlier turns, for example to drop their reasoning.
             shared = _shared_length(text, before)
-            start, stop = _find_answer(tokenizer, record, text, message["content"], max(stop, shared))
+            start, stop = _find_answer(tokenizer, row, text, message["content"], max(stop, shared))
         # A token that straddles the start holds some of the answer, so it is scored.
         first, last = (_shared_length(ids, encode(text[:end])) for end in (start, stop))
         scored[first:last] = [True] * (last - first)
@@ -149,12 +148,12 @@ def _shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     return next(differing, min(len(first), len(second)))
 
 
-def _find_answer(tokenizer: Any, record: Record, text: str, content: str, after: int) -> tuple[int, int]:
+def _find_answer(tokenizer: Any, row: Row, text: str, content: str, after: int) -> tuple[int, int]:
     """Where `content` lies in `text`, with the special token that closes it."""
     content = content.rpartition("</think>")[2].strip()
     start = text.find(content, after)
     if start < 0:
-        raise record.error("has an answer that the model's chat template changes or leaves out.")
+        raise row.error("has an answer that the model's chat template changes or leaves out.")
     stop = start + len(content)
     closers = [token for token in tokenizer.get_added_vocab() if text.startswith(token, stop)]
     return start, stop + max(map(len, closers), default=0)

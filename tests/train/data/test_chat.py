@@ -4,9 +4,9 @@ import json
 import pytest
 
 from maple_core.errors import MapleError, UsageError
+from maple_core.rows import Row
 from maple_train.data.chat import ensure_chat_template, stop_at_end_of_turn, tokenise_chat
 from maple_train.data.inputs import open_inputs
-from maple_train.data.sources import Record
 from tests.train import tiny
 
 CHATML = (
@@ -33,7 +33,7 @@ def scored_text(row, template=CHATML, field=None):
     tokenizer.add_tokens(["<|start|>", "<|end|>"], special_tokens=True)
     tokenizer.chat_template = template
     ensure_chat_template(tokenizer)
-    ids, scored = tokenise_chat(tokenizer, Record(row, "rows.jsonl, line 7"), field)
+    ids, scored = tokenise_chat(tokenizer, Row(row, "rows.jsonl", 7), field)
     runs = itertools.groupby(zip(ids, scored, strict=True), key=lambda pair: pair[1])
     return tokenizer.decode(ids), [
         tokenizer.decode([token for token, _ in run]) for is_scored, run in runs if is_scored
