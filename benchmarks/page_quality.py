@@ -44,14 +44,14 @@ NOISES = (0.0, 0.1, 0.2, 0.3)
 PAGE_KINDS = {"slides-dark-nord": 0.15, "scan-handwritten-notes": 0.65, "scan-yellowed-lexicon-1882": 0.65}
 
 
-class Part(StrEnum):
+class Section(StrEnum):
     QUALITY = "quality"
     FOREGROUND = "foreground"
     COST = "cost"
 
 
 @dataclass(frozen=True)
-class Sample:
+class HeldOutPage:
     source: str
     group: str
     page: Rendered
@@ -70,7 +70,7 @@ def language_of(text: str) -> str | None:
     return "eng" if len(WORD.findall(text)) >= PROSE else None
 
 
-def held_out_samples(corpus: Path, fonts: Path, count: int) -> Iterator[Sample]:
+def held_out_samples(corpus: Path, fonts: Path, count: int) -> Iterator[HeldOutPage]:
     """Pages of each held-out document, prose where it has some; then that prose in each held-out font."""
     texts = {"eng": "", "chi_sim": ""}
     for name in sorted(HELD_OUT_DOCUMENTS):
@@ -80,7 +80,7 @@ def held_out_samples(corpus: Path, fonts: Path, count: int) -> Iterator[Sample]:
                 text = extract_text(pdf[number])
                 if language := language_of(text):
                     texts[language] += text
-                yield Sample(Path(name).stem, "documents", render_page(pdf[number]), language)
+                yield HeldOutPage(Path(name).stem, "documents", render_page(pdf[number]), language)
     for name in HELD_OUT_FONTS:
         font = pymupdf.Font(fontfile=str(next(fonts.rglob(name))))
         if font.has_glyph(ord("数")):
@@ -93,7 +93,7 @@ def held_out_samples(corpus: Path, fonts: Path, count: int) -> Iterator[Sample]:
             writer = pymupdf.TextWriter(page.rect)
             writer.fill_textbox((72, 72, 523, 770), text, font=font, fontsize=10.5, lineheight=1.4)
             writer.write_text(page)
-            yield Sample(Path(name).stem, "fonts", render_page(page), language)
+            yield HeldOutPage(Path(name).stem, "fonts", render_page(page), language)
 
 
 def read(image: NDArray[np.uint8], language: str) -> list[str]:
@@ -255,15 +255,15 @@ def cost(vae: PageVae, corpus: Path, every: int) -> None:
 
 def main(
     data: Annotated[Path, typer.Option(envvar="MAPLE_TEST_DATA", help="The folder that holds corpus/.")],
-    parts: Annotated[list[Part] | None, typer.Argument(help="By default, all.")] = None,
+    parts: Annotated[list[Section] | None, typer.Argument(help="By default, all.")] = None,
     vae: Annotated[Path, typer.Option(help="A page VAE's folder.", show_default=False)] = BUILT_IN,
     fonts: Annotated[Path, typer.Option(help="Searched for the held-out fonts.")] = Path("/usr/share/fonts"),
     pages: Annotated[int, typer.Option(help="Pages of each held-out document.")] = 3,
     every: Annotated[int, typer.Option(help="Foreground and cost take every nth page.")] = 20,
 ) -> None:
     """Print the figures of docs/figures/pages.md."""
-    parts = parts or list(Part)
-    if Part.QUALITY in parts:
+    parts = parts or list(Section)
+    if Section.QUALITY in parts:
         missing = [name for name in HELD_OUT_FONTS if not any(fonts.rglob(name))]
         if missing := missing + ["tesseract"] * (not shutil.which("tesseract")):
             raise typer.BadParameter(f"Not installed: {', '.join(missing)}. docs/vae.md lists the packages.")
@@ -272,11 +272,11 @@ def main(
     pymupdf.TOOLS.mupdf_display_errors(False)
     model = PageVae.load(vae)
     print(f"{machine()} (one used), {'bf16' if cpu_has_bf16() else 'fp32'}.\n")
-    if Part.QUALITY in parts:
+    if Section.QUALITY in parts:
         quality(model, data / "corpus", fonts, pages)
-    if Part.FOREGROUND in parts:
+    if Section.FOREGROUND in parts:
         foreground(model.cell, data / "corpus", every)
-    if Part.COST in parts:
+    if Section.COST in parts:
         cost(model, data / "corpus", every)
 
 

@@ -10,10 +10,14 @@ import os
 from pathlib import Path
 from typing import Annotated
 
+import torch
 import typer
 
 from maple_data.fit.material import Reader
 from maple_data.fit.patches import Patches
+from maple_data.fit.training import Schedule, train
+from maple_data.vae.page import save_network
+from maple_data.vae.page_network import PageNetwork, Shape
 
 # Documents by one author share a template, so they are held out together where the corpus allows.
 HELD_OUT_DOCUMENTS = frozenset({
@@ -71,10 +75,10 @@ def gather(pdfs: Path, fonts: Path, pages: int) -> Patches:
         raise typer.BadParameter(f"No readable PDF under {pdfs}.")
     # Short documents do not use up their share, so more is asked for than half.
     real = reader.patches(documents, pages * 2 // 3, seed=0)
-    made_up = reader.generated_patches(faces, documents, pages // 2, seed=0)
+    generated = reader.generated_patches(faces, documents, pages // 2, seed=0)
     for source, reason in reader.failed.items():
         typer.echo(f"Skipped {source}: {reason}", err=True)
-    return Patches.join([real, made_up])
+    return Patches.join([real, generated])
 
 
 def main(
@@ -87,13 +91,6 @@ def main(
     device: str = "cuda",
 ) -> None:
     """Train the page VAE from scratch."""
-    # Rendering workers import this file, and have no use for torch.
-    import torch
-
-    from maple_data.fit.training import Schedule, train
-    from maple_data.vae.page import save_network
-    from maple_data.vae.page_network import PageNetwork, Shape
-
     patches = gather(pdfs, fonts, pages)
     torch.manual_seed(0)
     network = PageNetwork(Shape())

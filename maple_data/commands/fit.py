@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from maple_core.errors import UsageError
-from maple_core.terminal import JsonFlag, command
+from maple_core.terminal import JsonFlag, command, counted
 
 if TYPE_CHECKING:
     from maple_data.fit.run import FitReport
@@ -24,12 +24,12 @@ def fit_vae(
     from_scratch: Annotated[bool, typer.Option("--from-scratch", help="Start from random weights.")] = False,
     minutes: Annotated[float, typer.Option(help="How long to train, after rendering.")] = 3,
     steps: Annotated[int | None, typer.Option(help="Stop after this many steps, if that is sooner.")] = None,
-    learning_rate: Annotated[float | None, typer.Option(help="By default, one to suit the device.")] = None,
+    learning_rate: Annotated[float | None, typer.Option(help="Default: one that suits the device.")] = None,
     device: Annotated[str, typer.Option(help="Where to train: cpu or cuda.")] = "cpu",
-    workers: Annotated[int | None, typer.Option(help="Rendering processes.")] = None,
+    workers: Annotated[int | None, typer.Option(help="Number of rendering processes.")] = None,
     password: Annotated[list[str] | None, typer.Option(help="Tried on locked PDFs. May be repeated.")] = None,
     seed: Annotated[
-        int, typer.Option(min=0, max=2**63 - 1, metavar="N", help="Picks pages and batches.")
+        int, typer.Option(min=0, max=2**63 - 1, metavar="N", help="Seed for pages and batches.")
     ] = 0,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model in --out.")] = False,
     json: JsonFlag = False,
@@ -56,8 +56,8 @@ def fit_vae(
         output.result(asdict(report), _summary(report))
 
 
-def _summary(report: "FitReport") -> str:
-    pages = f"{report.held_out_pages} page{'s' * (report.held_out_pages != 1)}"
+def _summary(report: "FitReport") -> list[str]:
+    pages = counted(report.held_out_pages, "page")
     scored = {
         "documents": f"{pages} of held-out documents",
         "pages": f"{pages} held out of the training documents",
@@ -65,8 +65,10 @@ def _summary(report: "FitReport") -> str:
     }[report.held_out]
     lines = [f"Could not read {file['source']}: {file['reason']}" for file in report.failed_files]
     lines.append(f"PSNR on {scored}:")
-    lines.append(f"  {report.before:.2f} dB before, {report.after:.2f} dB after {report.steps:,} steps.")
+    lines.append(
+        f"  {report.before:.2f} dB before, {report.after:.2f} dB after {counted(report.steps, 'step')}."
+    )
     if not report.improved:
         lines.append("That is no gain, so the starting weights were saved. Try more --minutes or more PDFs.")
     lines.append(f"Build with it: maple-data build --pdfs DIR --vae {shlex.quote(report.out)}")
-    return "\n".join(lines)
+    return lines

@@ -1,4 +1,1 @@
-"""Training the page VAE. `maple_data.fit.run.fit_vae` is the one call.
-
-Rendering workers import this package, so it imports nothing itself.
-"""
+"""Training the page VAE. The entry point is `maple_data.fit.run.fit_vae`."""

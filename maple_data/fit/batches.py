@@ -26,9 +26,9 @@ class Batches:
 
     @classmethod
     def of(cls, patches: Patches, size: int, device: torch.device) -> Self:
-        """Colour cells get most of their share of the patches, and an eighth more is grey ones, tinted."""
+        """Batches of `size` cells: an eighth are tinted grey cells, and colour follows its share."""
         grey, colour = torch.from_numpy(patches.grey), torch.from_numpy(patches.colour)
-        # Both encoders share the decoder, so neither may go untrained for lack of material.
+        # Both encoders share the decoder, so both are trained even if the patches are all of one kind.
         grey = grey if len(grey) else colour[:, 1:2]
         colour = colour if len(colour) else grey.expand(-1, 3, -1, -1)
         sixteenths = min(max(round(11 * len(patches.colour) / len(patches)), 1), 12)
@@ -38,9 +38,9 @@ class Batches:
     def draw(self) -> tuple[Tensor, Tensor]:
         """Ink of grey cells [N, 1, AREA] and of colour cells [M, 3, AREA]."""
         grey = _crop(self.grey, self.grey_cells)
-        shaded = _repaint(grey, planes=1)
+        shaded = _recolour(grey, planes=1)
         grey = torch.where(torch.rand_like(grey[..., :1]) < 0.1, shaded, grey)
-        tinted = _repaint(_crop(self.grey, self.tinted_cells), planes=3)
+        tinted = _recolour(_crop(self.grey, self.tinted_cells), planes=3)
         return grey, torch.cat((tinted, _crop(self.colour, self.colour_cells)))
 
 
@@ -54,13 +54,13 @@ def _crop(patches: Tensor, count: int) -> Tensor:
     return (255 - levels.flatten(2).float()) / 255
 
 
-def _repaint(ink: Tensor, planes: int) -> Tensor:
-    """The same marks with another pen on other paper: mostly pale paper, three in ten dark."""
+def _recolour(ink: Tensor, planes: int) -> Tensor:
+    """The same marks in random ink and paper colours. The paper is dark in 30% of the cells."""
     paper, pen = torch.rand(2, len(ink), planes, 1, device=ink.device)
-    depth, strength, kind, side = torch.rand(4, len(ink), 1, 1, device=ink.device)
+    depth, strength, kind, inverted = torch.rand(4, len(ink), 1, 1, device=ink.device)
     paper = torch.where(kind < 0.25, 0, 0.8 * depth**2 * paper)
     # Pens often have a channel at its limit, as pure red and pure blue do.
     vivid = 1.3 * strength if planes == 3 else 0.6 * strength**2
     pen = torch.where(kind > 0.7, 1, 1 - vivid * (1.6 * pen - 0.4).clamp(0, 1)).clamp(0, 1)
     painted = paper + (pen - paper) * ink
-    return torch.where(side < 0.3, 1 - painted, painted)
+    return torch.where(inverted < 0.3, 1 - painted, painted)

@@ -1,10 +1,9 @@
-"""Pages made up for training: type in any font, line drawings and photograph-like texture.
+"""Synthetic training pages: text in any font, line drawings and photograph-like texture.
 
 Sizes are in pixels, since these pages are rendered at one pixel a point.
 """
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import cv2
 import numpy as np
@@ -35,15 +34,10 @@ ALPHABETS = (
     _characters((0x1D434, 0x1D467), (0x1D49C, 0x1D4B5), (0x1D504, 0x1D551), (0x1D6FC, 0x1D714)),
     _characters((0x5D0, 0x5EA), (0xFE8D, 0xFEF4), (0x905, 0x939)),
 )
-_PENS = ((0, 0, 0), (1, 0, 0), (0, 0, 1), (0, 0.5, 0), (0, 0, 0.55), (0.6, 0, 0), (1, 0, 1), (1, 0.5, 0))
+_INKS = ((0, 0, 0), (1, 0, 0), (0, 0, 1), (0, 0.5, 0), (0, 0, 0.55), (0.6, 0, 0), (1, 0, 1), (1, 0.5, 0))
 
 
-def load_font(name: str | Path) -> pymupdf.Font:
-    """A font file, or one of BUILT_IN_FONTS."""
-    return pymupdf.Font(name) if name in BUILT_IN_FONTS else pymupdf.Font(fontfile=str(name))
-
-
-def type_pages(
+def text_pages(
     font: pymupdf.Font, words: Sequence[str], count: int, rng: np.random.Generator
 ) -> Iterator[NDArray[np.uint8]]:
     """Pages in `font` at mixed sizes: runs of `words`, random symbols, and Chinese if it has it."""
@@ -61,7 +55,7 @@ def type_pages(
     with pymupdf.open() as document:
         for _ in range(count):
             page = document.new_page(width=SIDE, height=SIDE)
-            pens = [_pen(rng) if rng.random() < 0.15 else (0, 0, 0) for _ in range(2)]
+            pens = [_random_ink(rng) if rng.random() < 0.15 else (0, 0, 0) for _ in range(2)]
             writers = [pymupdf.TextWriter(page.rect, color=pen) for pen in pens]
             y = 0.0
             while y < SIDE:
@@ -72,7 +66,7 @@ def type_pages(
                     # One run in eight is a subscript or a superscript.
                     small = rng.random() < 0.125
                     prose = () if small or rng.random() < (0.95 if chinese else 0.25) else words
-                    run = _run(prose, alphabets, 3 if small else 16, rng)
+                    run = _phrase(prose, alphabets, 3 if small else 16, rng)
                     rise = rng.choice((-0.2, 0.4)) * size if small else 0
                     writer = writers[int(rng.random() < 0.3)]
                     _, end = writer.append((x, y - rise), run, font, size * (0.7 if small else 1))
@@ -81,7 +75,7 @@ def type_pages(
                     page.draw_line((0, y + size / 4), (SIDE, y + size / 4), width=rng.uniform(0.3, 1.5))
             for writer in writers:
                 writer.write_text(page)
-            yield _pixels(page)
+            yield rasterise(page)
 
 
 def drawing(rng: np.random.Generator) -> NDArray[np.uint8]:
@@ -100,9 +94,8 @@ def drawing(rng: np.random.Generator) -> NDArray[np.uint8]:
                 shape.draw_circle(a, rng.lognormal(1.2, 1))
             else:
                 shape.draw_rect(pymupdf.Rect(a, b).normalize())
-            pen, fill = (
-                (_pen(rng), rng.random(3) ** 0.4) if coloured else ([rng.random() ** 4], rng.random(1))
-            )
+            pen = _random_ink(rng) if coloured else [rng.random() ** 4]
+            fill = rng.random(3) ** 0.4 if coloured else rng.random(1)
             shape.finish(
                 color=pen,
                 fill=fill.tolist() if kind > 1 and rng.random() < 0.4 else None,
@@ -111,7 +104,7 @@ def drawing(rng: np.random.Generator) -> NDArray[np.uint8]:
                 closePath=False,
             )
         shape.commit()
-        return _pixels(page)
+        return rasterise(page)
 
 
 def photograph(rng: np.random.Generator) -> NDArray[np.uint8]:
@@ -125,7 +118,7 @@ def photograph(rng: np.random.Generator) -> NDArray[np.uint8]:
     return np.asarray(cv2.resize(soft, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA), np.uint8)
 
 
-def _run(words: Sequence[str], alphabets: list[list[str]], longest: int, rng: np.random.Generator) -> str:
+def _phrase(words: Sequence[str], alphabets: list[list[str]], longest: int, rng: np.random.Generator) -> str:
     if words:
         start = int(rng.integers(len(words)))
         return " ".join(words[start : start + 5])
@@ -133,10 +126,10 @@ def _run(words: Sequence[str], alphabets: list[list[str]], longest: int, rng: np
     return "".join(alphabet[i] for i in rng.integers(len(alphabet), size=rng.integers(longest) + 1))
 
 
-def _pen(rng: np.random.Generator) -> Sequence[float]:
-    return _PENS[rng.integers(len(_PENS))] if rng.random() < 0.5 else (rng.random(3) ** 1.5).tolist()
+def _random_ink(rng: np.random.Generator) -> Sequence[float]:
+    return _INKS[rng.integers(len(_INKS))] if rng.random() < 0.5 else (rng.random(3) ** 1.5).tolist()
 
 
-def _pixels(page: pymupdf.Page) -> NDArray[np.uint8]:
-    pixmap = page.get_pixmap()
+def rasterise(page: pymupdf.Page, matrix: pymupdf.Matrix = pymupdf.Identity) -> NDArray[np.uint8]:
+    pixmap = page.get_pixmap(matrix=matrix)
     return np.frombuffer(pixmap.samples, np.uint8).reshape(pixmap.height, pixmap.width, 3)

@@ -1,4 +1,4 @@
-"""From PDFs and fonts to training patches and held-out pages."""
+"""Renders PDFs and generated pages into training patches and held-out pages."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from maple_core.terminal import progress
 from maple_data.fit import generated
 from maple_data.fit.patches import Patches, cut_patches
-from maple_data.fit.wear import scanned
-from maple_data.fit.workers import Failure, run_jobs
+from maple_data.fit.scan_effects import simulate_scan
+from maple_data.fit.workers import run_jobs
 from maple_data.pages.document import open_pdf
+from maple_data.pages.outcome import PdfError
 from maple_data.pages.render import Rendered, fitted_size, render_page
 from maple_data.pages.text import extract_text
 
@@ -24,13 +25,13 @@ T = TypeVar("T")
 
 PATCHES_PER_PAGE = 800
 _PAGES_PER_JOB = 6
-# Each rendering is at another scale, but past this many a page only teaches its own glyphs.
+# A page is rendered at several scales. More renderings than this would overfit to its glyphs.
 _RENDERS_PER_PAGE = 20
 
 
 @dataclass(frozen=True)
-class Document:
-    """Some pages of a PDF that opens."""
+class PdfPages:
+    """A readable PDF, and the numbers of the pages to use."""
 
     path: str
     pages: tuple[int, ...]
@@ -40,19 +41,19 @@ class Document:
 
 @dataclass
 class Reader:
-    """Reads in worker processes, and remembers each file that gave trouble."""
+    """Renders training data in child processes, and records the files that fail."""
 
     workers: int
     passwords: tuple[str, ...] = ()
     timeout: float = 120
     failed: dict[str, str] = field(default_factory=dict)
-    """Source -> reason."""
+    """The reason for each failure, by path."""
 
-    def survey(self, paths: Sequence[str]) -> list[Document]:
-        """The files that open, each with all its pages."""
-        return self._run("Opening", [(path, partial(_survey, path, self.passwords)) for path in paths])
+    def survey(self, paths: Sequence[str]) -> list[PdfPages]:
+        """Open each PDF and list all its pages. A file that does not open goes to `failed`."""
+        return self._run("Opening", [(path, partial(_list_pages, path, self.passwords)) for path in paths])
 
-    def pages(self, documents: Sequence[Document], count: int) -> list[Rendered]:
+    def pages(self, documents: Sequence[PdfPages], count: int) -> list[Rendered]:
         """About `count` pages as a build renders them, spread evenly over and within documents."""
         jobs = []
         for document in documents[:count]:
@@ -62,28 +63,28 @@ class Reader:
                 jobs.append((document.path, partial(_render, document.path, self.passwords, number)))
         return self._run("Rendering held-out pages", jobs)
 
-    def patches(self, documents: Sequence[Document], count: int, seed: int) -> Patches:
-        """Patches from up to `count` renderings, shared by document so that no manual dominates."""
+    def patches(self, documents: Sequence[PdfPages], count: int, seed: int) -> Patches:
+        """Patches from up to `count` renderings, shared evenly so that no long document dominates."""
         rng, jobs = np.random.default_rng(seed), []
         for document in documents:
             share = min(math.ceil(count / len(documents)), _RENDERS_PER_PAGE * len(document.pages))
             numbers = np.resize(rng.permutation(document.pages), share).tolist()
             for start in range(0, share, _PAGES_PER_JOB):
                 some = numbers[start : start + _PAGES_PER_JOB]
-                job = partial(_from_pdf, document.path, self.passwords, some, rng.spawn(1)[0])
+                job = partial(_pdf_patches, document.path, self.passwords, some, rng.spawn(1)[0])
                 jobs.append((document.path, job))
         return Patches.join(self._run("Rendering", jobs))
 
     def generated_patches(
-        self, fonts: Sequence[str | Path], documents: Sequence[Document], count: int, seed: int
+        self, fonts: Sequence[str | Path], documents: Sequence[PdfPages], count: int, seed: int
     ) -> Patches:
-        """Patches from about `count` made-up pages: type in each of `fonts` in turn, and pictures."""
+        """Patches from about `count` generated pages: text in each of `fonts` in turn, and pictures."""
         rng, jobs = np.random.default_rng([seed, 1]), []
         order = rng.permutation(len(fonts))
         for i in range(math.ceil(count / _PAGES_PER_JOB)):
             font = fonts[order[i % len(fonts)]]
             words = documents[int(rng.integers(len(documents)))].words
-            jobs.append((str(font), partial(_from_font, font, words, rng.spawn(1)[0])))
+            jobs.append((str(font), partial(_font_patches, font, words, rng.spawn(1)[0])))
         return Patches.join(self._run("Generating pages", jobs))
 
     def _run(self, label: str, jobs: Sequence[tuple[str, Callable[[], T]]]) -> list[T]:
@@ -91,19 +92,19 @@ class Reader:
         outcomes = run_jobs([job for _, job in jobs], self.workers, self.timeout)
         with progress(label, len(jobs), "jobs") as meter:
             for (source, _), outcome in zip(jobs, outcomes, strict=True):
-                if isinstance(outcome, Failure):
-                    self.failed.setdefault(source, outcome.reason)
+                if isinstance(outcome, PdfError):
+                    self.failed.setdefault(source, outcome.detail)
                 else:
                     results.append(outcome)
                 meter.advance()
         return results
 
 
-def hold_out(documents: Sequence[Document], seed: int) -> tuple[list[Document], list[Document], str]:
+def hold_out(documents: Sequence[PdfPages], seed: int) -> tuple[list[PdfPages], list[PdfPages], str]:
     """Training part, held-out part, and the unit held out: "documents", "pages" or "nothing".
 
-    A fifth is held out. Under five documents that would cost a whole kind of page, so pages are
-    held out instead. A lone page serves as both parts.
+    A fifth is held out. With fewer than five documents, pages are held out instead, so that every
+    document is still trained on. A single page is used for both parts.
     """
     rng = np.random.default_rng(seed)
     if len(documents) >= 5:
@@ -123,10 +124,10 @@ def hold_out(documents: Sequence[Document], seed: int) -> tuple[list[Document], 
     return training, training, "nothing"
 
 
-def _survey(path: str, passwords: tuple[str, ...]) -> Document:
+def _list_pages(path: str, passwords: tuple[str, ...]) -> PdfPages:
     with open_pdf(path, passwords) as pdf:
         words = extract_text(pdf[len(pdf) // 2]).split()
-        return Document(path, tuple(range(len(pdf))), tuple(words[:1000]))
+        return PdfPages(path, tuple(range(len(pdf))), tuple(words[:1000]))
 
 
 def _render(path: str, passwords: tuple[str, ...], number: int) -> Rendered:
@@ -134,33 +135,35 @@ def _render(path: str, passwords: tuple[str, ...], number: int) -> Rendered:
         return render_page(pdf[number])
 
 
-def _from_pdf(path: str, passwords: tuple[str, ...], numbers: list[int], rng: np.random.Generator) -> Patches:
+def _pdf_patches(
+    path: str, passwords: tuple[str, ...], numbers: list[int], rng: np.random.Generator
+) -> Patches:
     with open_pdf(path, passwords) as pdf:
-        return Patches.join([_varied_patches(_at_any_scale(pdf[n], rng), rng) for n in numbers])
+        return Patches.join([_augmented_patches(_render_at_random_scale(pdf[n], rng), rng) for n in numbers])
 
 
-def _at_any_scale(page: pymupdf.Page, rng: np.random.Generator) -> NDArray[np.uint8]:
+def _render_at_random_scale(page: pymupdf.Page, rng: np.random.Generator) -> NDArray[np.uint8]:
     """A third of the time as a build renders it; otherwise scaled, and moved by part of a pixel."""
     if rng.random() < 1 / 3:
         return render_page(page).unpadded
     box = page.rect
     scale = max(fitted_size(box.width, box.height)) / max(box.width, box.height)
     scale *= np.clip(rng.lognormal(-0.07, 0.16), 0.6, 1.5)
-    pixmap = page.get_pixmap(matrix=pymupdf.Matrix(scale, 0, 0, scale, *rng.random(2)))
-    return np.frombuffer(pixmap.samples, np.uint8).reshape(pixmap.height, pixmap.width, 3)
+    return generated.rasterise(page, pymupdf.Matrix(scale, 0, 0, scale, *rng.random(2)))
 
 
-def _from_font(font: str | Path, words: Sequence[str], rng: np.random.Generator) -> Patches:
-    pages = generated.type_pages(generated.load_font(font), words, _PAGES_PER_JOB, rng)
-    parts = [_varied_patches(page, rng) for page in pages]
+def _font_patches(font: str | Path, words: Sequence[str], rng: np.random.Generator) -> Patches:
+    face = pymupdf.Font(font) if font in generated.BUILT_IN_FONTS else pymupdf.Font(fontfile=str(font))
+    pages = generated.text_pages(face, words, _PAGES_PER_JOB, rng)
+    parts = [_augmented_patches(page, rng) for page in pages]
     parts.append(cut_patches(generated.drawing(rng), PATCHES_PER_PAGE // 3, rng))
     parts.append(cut_patches(generated.photograph(rng), PATCHES_PER_PAGE // 8, rng))
     return Patches.join(parts)
 
 
-def _varied_patches(image: NDArray[np.uint8], rng: np.random.Generator) -> Patches:
+def _augmented_patches(image: NDArray[np.uint8], rng: np.random.Generator) -> Patches:
     if rng.random() < 0.03:
         image = np.ascontiguousarray(np.rot90(image, rng.choice((1, 3))))
     if rng.random() < 0.07:
-        image = scanned(image, rng)
+        image = simulate_scan(image, rng)
     return cut_patches(image, PATCHES_PER_PAGE, rng)

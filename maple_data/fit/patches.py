@@ -1,4 +1,4 @@
-"""Training material: squares of two cells a side, from which a cell is cropped at any offset."""
+"""Training patches: squares of two cells a side, from which a cell is cropped at any offset."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Patches:
 
     @classmethod
     def join(cls, parts: Sequence["Patches"]) -> Self:
-        """All of `parts`, which may be none."""
+        """Concatenate `parts`, which may be empty."""
         grey, colour = (np.empty((0, planes, PATCH, PATCH), np.uint8) for planes in (1, 3))
         return cls(
             np.concatenate([grey, *(part.grey for part in parts)]),

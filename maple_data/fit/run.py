@@ -14,15 +14,17 @@ import torch
 from numpy.typing import NDArray
 
 from maple_core.errors import MapleError, UsageError
-from maple_data.build.discover import InputFile, find_pdfs, is_url
+from maple_core.files import InputFile, is_url
+from maple_core.terminal import counted
+from maple_data.build.discover import find_pdfs
 from maple_data.fit.generated import BUILT_IN_FONTS
 from maple_data.fit.material import Reader, hold_out
 from maple_data.fit.patches import Patches
 from maple_data.fit.score import inked_cells, mean_psnr
 from maple_data.fit.training import Schedule, train
 from maple_data.vae import load_vae, locate_vae
-from maple_data.vae.locate import PAGE_KIND
-from maple_data.vae.page import CONFIG, WEIGHTS, PageVae, save_network
+from maple_data.vae.locate import CONFIG, PAGE_KIND, PAGE_WEIGHTS
+from maple_data.vae.page import PageVae, save_network
 from maple_data.vae.page_network import PageNetwork, Shape
 
 log = logging.getLogger(__name__)
@@ -34,7 +36,7 @@ _HELD_OUT_PAGES = 12
 
 @dataclass(frozen=True)
 class FitReport:
-    """Scores are the mean PSNR in dB of the inked cells of the held-out pages."""
+    """What `fit_vae` did. `before` and `after` are the held-out pages' mean PSNR, in dB."""
 
     out: str
     before: float
@@ -52,7 +54,7 @@ class FitReport:
 
 
 @dataclass(frozen=True)
-class _Material:
+class _TrainingData:
     patches: Patches
     held_cells: list[NDArray[np.uint8]]
     held_unit: str
@@ -75,8 +77,7 @@ def fit_vae(
 ) -> FitReport:
     """Fine-tune the page VAE `start` on `pdfs`, or train a new one if it is None, into `out`.
 
-    Training stops after `minutes`, or after `steps` if those come sooner. Pages are rendered in
-    spawned processes, so a script must call this under `if __name__ == "__main__":`.
+    Training stops after `minutes`, or after `steps` if those come sooner.
     """
     amounts = {"minutes": minutes, "steps": steps, "learning-rate": learning_rate, "workers": workers}
     for name, amount in amounts.items():
@@ -85,22 +86,22 @@ def fit_vae(
     files = find_pdfs([pdfs] if isinstance(pdfs, str | Path) else pdfs)
     torch.manual_seed(seed)
     vae = _starting_vae(start, device)
-    _claim(Path(out), overwrite)
+    _check_output(Path(out), overwrite)
 
     cuda = vae.device.type == "cuda"
     default_rate = (3e-3 if cuda else 1e-3) if start is None else (3e-4 if cuda else 1e-4)
     schedule = Schedule(60 * minutes, learning_rate or default_rate, 16_384 if cuda else 512, steps)
     renders = min(math.ceil(minutes * (500 if cuda else 40)), steps or math.inf, 4000)
     reader = Reader(workers or min(os.cpu_count() or 1, 16 if cuda else 4), tuple(passwords))
-    material = _gather(files, reader, max(int(renders), 4), seed)
+    data = _prepare_data(files, reader, max(int(renders), 4), seed)
 
     network = vae.network
     initial = {name: value.clone() for name, value in network.state_dict().items()}
-    before = mean_psnr(vae, material.held_cells)
-    log.info("Before: %.2f dB on %d held-out pages.", before, len(material.held_cells))
-    taken = train(network, material.patches, schedule, vae.device)
+    before = mean_psnr(vae, data.held_cells)
+    log.info("Before: %.2f dB on %s.", before, counted(len(data.held_cells), "held-out page"))
+    taken = train(network, data.patches, schedule, vae.device)
     # Rounded as they will be stored, so that the score is the saved VAE's.
-    after = mean_psnr(PageVae(network.half().float(), device), material.held_cells)
+    after = mean_psnr(PageVae(network.half().float(), device), data.held_cells)
     if after <= before:
         network.load_state_dict(initial)
     save_network(network, Path(out))
@@ -111,9 +112,9 @@ def fit_vae(
         improved=after > before,
         steps=taken,
         files=len(files),
-        held_out=material.held_unit,
-        held_out_pages=len(material.held_cells),
-        failed_files=material.failed,
+        held_out=data.held_unit,
+        held_out_pages=len(data.held_cells),
+        failed_files=data.failed,
     )
 
 
@@ -126,20 +127,18 @@ def _starting_vae(start: str | Path | None, device: str) -> PageVae:
     return PageVae(PageNetwork(Shape()), vae.device) if start is None else vae
 
 
-def _claim(out: Path, overwrite: bool) -> None:
+def _check_output(out: Path, overwrite: bool) -> None:
     """Fail now, not after training, if the result cannot be written or would replace a model."""
-    if not overwrite and ((out / CONFIG).exists() or (out / WEIGHTS).exists()):
+    if not overwrite and ((out / CONFIG).exists() or (out / PAGE_WEIGHTS).exists()):
         raise UsageError(f"{out} already holds a model. Choose another --out, or pass --overwrite.")
     try:
         out.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=out).close()
     except OSError as error:
-        raise UsageError(
-            f"Cannot write to the folder {out}: {error.strerror}. Choose another --out."
-        ) from None
+        raise UsageError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from None
 
 
-def _gather(files: list[InputFile], reader: Reader, renders: int, seed: int) -> _Material:
+def _prepare_data(files: list[InputFile], reader: Reader, renders: int, seed: int) -> _TrainingData:
     if len(files) > MAX_FILES:
         log.info("Reading a random %d of the %d files.", MAX_FILES, len(files))
         files = [files[i] for i in np.random.default_rng(seed).permutation(len(files))[:MAX_FILES]]
@@ -149,23 +148,23 @@ def _gather(files: list[InputFile], reader: Reader, renders: int, seed: int) -> 
         # The second split is for when one side of the first turns out to be all blank.
         for training, held, unit in (hold_out(documents, seed), (documents, documents, "nothing")):
             held_cells = [c for c in map(inked_cells, reader.pages(held, _HELD_OUT_PAGES)) if len(c)]
-            material = _Material(reader.patches(training, renders, seed), held_cells, unit, failed)
-            if usable := len(material.patches) and held_cells:
+            data = _TrainingData(reader.patches(training, renders, seed), held_cells, unit, failed)
+            if usable := len(data.patches) and held_cells:
                 break
     for path, reason in reader.failed.items():
-        # That option belongs to a build, for which the remedies were written.
+        # The advice in these messages was written for `build`, and `fit-vae` has no such option.
         failed.append({"source": sources[path], "reason": reason.replace(" and --retry-failed", "")})
     if not usable:
         problem = "The pages sampled are blank" if documents else "No PDF could be read"
-        reasons = "".join(f"\n  {file['source']}: {file['reason']}" for file in failed[:20])
-        raise MapleError(f"{problem}, so nothing can be fitted or scored. Give other --pdfs.{reasons}")
+        reasons = [f"  {file['source']}: {file['reason']}" for file in failed[:20]]
+        raise MapleError(f"{problem}, so nothing can be fitted or scored. Give other --pdfs.", *reasons)
     # A share of generated pages keeps the VAE from forgetting what these PDFs do not show.
-    made_up = reader.generated_patches(BUILT_IN_FONTS, training, renders // 10, seed)
-    return replace(material, patches=Patches.join([material.patches, made_up]))
+    generated = reader.generated_patches(BUILT_IN_FONTS, training, renders // 10, seed)
+    return replace(data, patches=Patches.join([data.patches, generated]))
 
 
 def _local_copies(files: list[InputFile], folder: Path) -> tuple[dict[str, str], list[dict[str, str]]]:
-    """Local path -> source, with URLs downloaded into `folder`; and the files that cannot be had."""
+    """Local path -> source, with URLs downloaded into `folder`; and the files that failed."""
     sources, failed = {}, []
     for number, file in enumerate(files):
         path, reason = file.path, file.error

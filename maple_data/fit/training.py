@@ -13,7 +13,7 @@ from maple_data.fit.patches import Patches
 from maple_data.vae.interface import VaeError
 from maple_data.vae.page_network import PageNetwork
 
-NOISE = 0.25
+MAX_LATENT_NOISE = 0.25
 """The largest deviation of the noise added to a cell's latents. Most cells get far less."""
 _WARM_UP = 0.03
 
@@ -57,24 +57,24 @@ def train(network: PageNetwork, patches: Patches, schedule: Schedule, device: to
 def vae_loss(network: PageNetwork, grey: Tensor, colour: Tensor) -> tuple[Tensor, Tensor]:
     """The loss on ink [N, 1, AREA] and [M, 3, AREA], and the mean squared error within it.
 
-    The posterior is Gaussian about the encoder's output, with a width that is drawn, not learnt.
+    The posterior is Gaussian about the encoder's output, with a random, not a learnt, deviation.
     """
     latents = torch.cat((network.encode_grey(grey[:, 0]), network.encode_colour(colour))).float()
-    deviation = NOISE * torch.rand_like(latents[:, :1]) ** 4
+    deviation = MAX_LATENT_NOISE * torch.rand_like(latents[:, :1]) ** 4
     decoded = network.decoder(latents + deviation * torch.randn_like(latents))
 
     target = torch.cat((grey.expand(-1, 3, -1), colour))
-    # Whiter than white is clamped away in use, so it is no error where the page is white.
-    forgiven = ((target <= 0) & (decoded < 0)) | ((target >= 1) & (decoded > 1))
-    error = torch.where(forgiven, 0, decoded - target).square().mean((1, 2))
-    # The root keeps cells that no code could fit, such as grain, from outweighing type.
+    # Decoded pixels are clamped in use, so overshooting a white or black target is not an error.
+    clamped = ((target <= 0) & (decoded < 0)) | ((target >= 1) & (decoded > 1))
+    error = torch.where(clamped, 0, decoded - target).square().mean((1, 2))
+    # The square root keeps cells that cannot be reconstructed, such as grain, from outweighing text.
     reconstruction = (error + 1e-3).sqrt().mean()
 
     # In place of a KL term, which would trade detail away: each channel is held to zero mean and
-    # unit variance over the batch, and no value strays far.
+    # unit variance over the batch, and values beyond 4 are penalised.
     moments = latents.mean(0).square().mean() + (latents.var(0) - 1).square().mean()
-    strays = (latents.abs() - 4).relu().square().mean()
-    return reconstruction + 0.02 * moments + 0.05 * strays, error.mean().detach()
+    outliers = (latents.abs() - 4).relu().square().mean()
+    return reconstruction + 0.02 * moments + 0.05 * outliers, error.mean().detach()
 
 
 def _make_step(
@@ -98,8 +98,8 @@ def _make_step(
         value.backward()
         with torch.no_grad():
             torch.nn.utils.clip_grad_norm_(parameters, 1.0)
-            # A CUDA graph freezes Muon's learning rate. Taking back part of a full step is the
-            # same as a lower rate, and reads it from a tensor.
+            # A CUDA graph freezes Muon's learning rate. So take a full step and undo part of it,
+            # which equals a lower rate and lets a tensor hold the schedule.
             before, undone = [parameter.clone() for parameter in parameters], 1 - rate
             for optimiser in optimisers:
                 optimiser.step()

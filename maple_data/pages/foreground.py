@@ -1,4 +1,4 @@
-"""Which cells of a page hold something, judged by local contrast against the page's noise."""
+"""Foreground detection: finds the cells whose local contrast is above the page's noise."""
 
 from dataclasses import dataclass
 
@@ -40,8 +40,8 @@ def detect_foreground(rendered: Rendered, cell: int) -> Foreground:
     low = _transposed(_reduce_bands(np.minimum, column_low, cell))
     span = _largest_channel(high - low)
 
-    calmest_column = _transposed(_reduce_bands(np.minimum, column_high - column_low, cell))
-    noise = _noise(span, grainy=_largest_channel(calmest_column) > 0)
+    flattest_column = _transposed(_reduce_bands(np.minimum, column_high - column_low, cell))
+    noise = _noise(span, grainy=_largest_channel(flattest_column) > 0)
     # Three times the noise is a safe margin while it stays under INK. Heavier grain gets a
     # narrower one, and the comparison with the mean below still keeps all ink.
     kept = span > max(FAINTEST, min(3 * noise, INK), 1.5 * noise)
@@ -87,8 +87,8 @@ def _largest_channel(image: Levels) -> Levels:
 def _noise(span: Levels, grainy: NDArray[np.bool_]) -> float:
     """The typical span of a cell of bare paper; 0 on a clean page.
 
-    Flat cells have no vote, since a scan may sit inside white margins. Faint print is told from
-    grain by the flat columns between its strokes.
+    Flat cells are left out, since a scan may sit inside white margins. Faint print differs from
+    grain in having flat columns between its strokes.
     """
     quiet = (span > 0) & (span <= 2 * INK)
     if np.count_nonzero(quiet) < 0.1 * span.size:

@@ -35,7 +35,7 @@ def raw_encode(model: Model, images: Tensor) -> Tensor:
 
 
 def raw_decode(model: Model, latents: Tensor) -> Tensor:
-    """The way back from `raw_encode`: [B, C, h, w] -> [B, 3, H, W]."""
+    """The inverse of `raw_encode`: [B, C, h, w] -> [B, 3, H, W]."""
     images: Tensor
     match type(model).__name__:
         case "AutoencoderKLQwenImage":

@@ -18,9 +18,9 @@ logger = logging.getLogger(__name__)
 
 # Tiles in a batch on a GPU. One tile keeps a CPU busy, and padding would only waste its time.
 GPU_BATCH = 4
-_CELLS = (16, 32)
-_PROBE = 64
-_FILLS_KEPT = 64
+_CELL_SIZES = (16, 32)
+_PROBE_PIXELS = 64
+_PAPER_CACHE_SIZE = 64
 
 
 class DiffusersVae:
@@ -51,31 +51,31 @@ class DiffusersVae:
             self._shift, self._scale = normalisation(self.model)
         except (TypeError, ValueError) as error:
             raise VaeError(
-                f"The VAE {self._name} has a scale or shift that is not a number: mend its config."
+                f"The VAE {self._name} has a scale or shift that is not a number: fix its config."
             ) from error
         stride, width = self._probe()
-        self._fold = max(1, _CELLS[0] // stride)
+        self._fold = max(1, _CELL_SIZES[0] // stride)
         self.cell = stride * self._fold
         self.channels = width * self._fold**2
-        if self.cell not in _CELLS:
+        if self.cell not in _CELL_SIZES:
             raise VaeError(
                 f"The VAE {self._name} has one latent per {stride} px. Choose one whose stride is a power"
-                f" of two, up to {_CELLS[-1]}."
+                f" of two, up to {_CELL_SIZES[-1]}."
             )
         self._warned = False
-        self._place(torch.device(device), dtype, batch)
+        self._move(torch.device(device), dtype, batch)
 
     def to(self, device: str | torch.device) -> Self:
         if torch.device(device) != self.device:
-            self._place(torch.device(device), None, None)
+            self._move(torch.device(device), None, None)
         return self
 
-    def _place(self, device: torch.device, dtype: torch.dtype | None, batch: int | None) -> None:
+    def _move(self, device: torch.device, dtype: torch.dtype | None, batch: int | None) -> None:
         self.device = device
         self.dtype = dtype or fastest_dtype(device)
         self.batch = batch or (1 if device.type == "cpu" else GPU_BATCH)
         self._shift, self._scale = self._shift.to(device), self._scale.to(device)
-        self._fills: dict[bytes, Tensor] = {}
+        self._paper_cache: dict[bytes, Tensor] = {}
         self.model.load_state_dict(self._weights, assign=True)
         # torch's own method: diffusers' override warns of every cast.
         torch.nn.Module.to(self.model, device, self.dtype)
@@ -122,7 +122,7 @@ class DiffusersVae:
         kept[tile, rows, cols] = True
         background = background.cpu()
         fills = [
-            self._fill(background[y : y + side, x : x + side], mask)
+            self._paper_latents(background[y : y + side, x : x + side], mask)
             for (y, x), mask in zip(corners.tolist(), kept, strict=True)
         ]
         where = tuple(index.to(self.device) for index in (tile, rows, cols))
@@ -130,7 +130,7 @@ class DiffusersVae:
         images = torch.cat([self._decode_batch(part) for part in grids.split(self.batch)])
         cells = images.reshape(-1, 3, side, self.cell, side, self.cell).permute(0, 2, 4, 1, 3, 5)
         cells = cells[where]
-        # Paper lies at the end of the range, where a plain clamp would stop the gradient.
+        # White paper is at the end of the range, where a plain clamp would stop the gradient.
         return cells.detach().clamp(-1, 1) + (cells - cells.detach())
 
     def _encode_tiles(self, tiles: Tensor) -> Tensor:
@@ -179,33 +179,33 @@ class DiffusersVae:
         with torch.autocast(self.device.type, enabled=False):
             return raw_decode(self.model, raw).float()
 
-    def _fill(self, colours: Tensor, kept: Tensor) -> Tensor:
+    def _paper_latents(self, colours: Tensor, kept: Tensor) -> Tensor:
         """Latents [side, side, D] of a tile without its ink, to stand in for its dropped cells."""
         if kept.all():
             return torch.zeros(*kept.shape, self.channels, device=self.device)
         paper = torch.where(kept[..., None], colours[~kept].median(dim=0).values, colours)
         key = paper.numpy().tobytes()
-        if key not in self._fills:
-            if len(self._fills) == _FILLS_KEPT:
-                del self._fills[next(iter(self._fills))]
+        if key not in self._paper_cache:
+            if len(self._paper_cache) == _PAPER_CACHE_SIZE:
+                del self._paper_cache[next(iter(self._paper_cache))]
             tile = paper.repeat_interleave(self.cell, 0).repeat_interleave(self.cell, 1)
-            self._fills[key] = self._encode_tiles(tile[None])[0]
-        return self._fills[key]
+            self._paper_cache[key] = self._encode_tiles(tile[None])[0]
+        return self._paper_cache[key]
 
     @torch.no_grad()
     def _probe(self) -> tuple[int, int]:
         """(stride, channels) of the raw latents, found by trial: configs do not state them."""
-        image = torch.ones(1, 3, _PROBE, _PROBE)
+        image = torch.ones(1, 3, _PROBE_PIXELS, _PROBE_PIXELS)
         problem = f"The VAE {self._name} does not take and give RGB"
         try:
             raw = raw_encode(self.model, image)
             decoded = raw_decode(self.model, (raw - self._shift) * self._scale)
         except (RuntimeError, ValueError) as error:
             cause = str(error).partition("\n")[0]
-            raise VaeError(f"{problem} ({cause}). Choose another, or mend its config.") from error
+            raise VaeError(f"{problem} ({cause}). Choose another, or fix its config.") from error
         if decoded.shape != image.shape:
             raise VaeError(f"{problem} of one size: it gave {list(decoded.shape[1:])} for 64 px.")
-        return _PROBE // raw.shape[-1], raw.shape[1]
+        return _PROBE_PIXELS // raw.shape[-1], raw.shape[1]
 
 
 def fastest_dtype(device: torch.device) -> torch.dtype:

@@ -1,4 +1,4 @@
-"""What every VAE offers, and how its decoded cells become a page again."""
+"""The interface of every VAE, and decoding a whole page with one."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class VaeError(MapleError):
 
 
 class NonFiniteLatents(VaeError):
-    """A page encoded to NaN or infinity. That page fails; the VAE may still serve others."""
+    """A page encoded to NaN or infinity. Only that page fails."""
 
 
 class Vae(Protocol):
@@ -40,7 +40,7 @@ class Vae(Protocol):
 
     @property
     def per_cell(self) -> bool:
-        """Whether cells decode alone and cheaply. If not, whole tiles are decoded."""
+        """Whether each cell is encoded and decoded on its own. If not, the VAE works on whole tiles."""
 
     def encode(self, pixels: NDArray[np.uint8], mask: NDArray[np.bool_]) -> NDArray[np.float16]:
         """Latents [L, D] of the cells of `pixels` [H, W, 3] that `mask` [rows, columns] marks.

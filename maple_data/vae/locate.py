@@ -1,4 +1,4 @@
-"""From a VAE's name to its files on this machine, without importing torch."""
+"""Finds a VAE's files by its name, and downloads them if needed. Imports no torch."""
 
 import hashlib
 import json
@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from maple_data.vae.interface import VaeError
 
-BUILT_IN = "page"
+BUILT_IN = Path(__file__).with_name("weights")
 PAGE_KIND = "PageVae"
 DIFFUSERS_KINDS = (
     "AutoencoderKL",
@@ -24,8 +24,8 @@ DIFFUSERS_KINDS = (
     "AutoencoderKLFlux2",
 )
 CONFIG = "config.json"
+PAGE_WEIGHTS = "model.safetensors"
 
-_PAGE_WEIGHTS = ("model.safetensors",)
 # In order of preference: full precision before a variant, and pickles last.
 _DIFFUSERS_WEIGHTS = (
     "diffusion_pytorch_model.safetensors",
@@ -34,13 +34,13 @@ _DIFFUSERS_WEIGHTS = (
     "diffusion_pytorch_model.fp16.safetensors",
     "diffusion_pytorch_model.bin",
 )
-# diffusers records in these where and when a model was saved. They change no latent.
+# Where and by which version diffusers saved a model. These keys do not affect the latents.
 _PRIVATE_KEYS = ("_name_or_path", "_diffusers_version")
 _HUB_NAME = re.compile(
     r"(?:hf://)?(?P<repo>\w[\w.-]*/\w[\w.-]*)(?P<before>/[^@]*)?"
     r"(?:@(?P<revision>refs/pr/\d+|[^/]+)(?P<after>/.*)?)?"
 )
-_FORMS = "Give 'page', a folder, or a hub id as user/name[/subfolder][@revision]."
+_NAME_HELP = "Give 'page', a folder, or a hub id as user/name[/subfolder][@revision]."
 
 # Takes a path within a folder or repository; gives the local file, or None where there is none.
 _Fetch = Callable[[str], Path | None]
@@ -81,8 +81,8 @@ def locate_vae(name: str | Path) -> VaeFiles:
     `name` is "page" (the built-in VAE), a folder, or `user/name[/subfolder][@revision]` on the
     hub. In a whole pipeline's folder or repository, the VAE under `vae/` is taken.
     """
-    if name == BUILT_IN:
-        return _in_folder(Path(__file__).parent / "weights")
+    if name == "page":
+        return _in_folder(BUILT_IN)
     path = Path(name).expanduser()
     if name and path.is_dir():
         return _in_folder(path.resolve())
@@ -93,7 +93,7 @@ def locate_vae(name: str | Path) -> VaeFiles:
         )
     match = _HUB_NAME.fullmatch(name) if isinstance(name, str) else None
     if match is None:
-        raise VaeError(f"There is no VAE '{name}': it is neither a folder nor a hub id. {_FORMS}")
+        raise VaeError(f"There is no VAE '{name}': it is neither a folder nor a hub id. {_NAME_HELP}")
     subfolder = (match["before"] or match["after"] or "").strip("/")
     return _on_hub(match["repo"], subfolder, unquote(match["revision"] or "main"))
 
@@ -103,7 +103,7 @@ def _in_folder(folder: Path) -> VaeFiles:
         return folder / name if (folder / name).is_file() else None
 
     config, subfolder = _find_config(fetch, "", str(folder))
-    return VaeFiles(config.parent, *_collect(fetch, config, subfolder, str(config.parent)))
+    return VaeFiles(config.parent, *_fetch_weights(fetch, config, subfolder, str(config.parent)))
 
 
 def _on_hub(repo: str, subfolder: str, revision: str) -> VaeFiles:
@@ -111,7 +111,7 @@ def _on_hub(repo: str, subfolder: str, revision: str) -> VaeFiles:
     # The cache keeps files under snapshots/<commit>/, so this pins the revision offline too.
     commit = config.parents[len(PurePosixPath(subfolder).parts)].name
     pinned = f"{PurePosixPath(repo, subfolder)}@{commit}"
-    files, kind = _collect(lambda name: _download(repo, name, commit), config, subfolder, pinned)
+    files, kind = _fetch_weights(lambda name: _download(repo, name, commit), config, subfolder, pinned)
     return VaeFiles(config.parent, files, kind, pinned)
 
 
@@ -119,10 +119,10 @@ def _find_config(fetch: _Fetch, subfolder: str, shown: str) -> tuple[Path, str]:
     for candidate in [subfolder] if subfolder else ["", "vae"]:
         if config := fetch(str(PurePosixPath(candidate, CONFIG))):
             return config, candidate
-    raise VaeError(f"{PurePosixPath(shown, subfolder)} holds no {CONFIG}, so no VAE. {_FORMS}")
+    raise VaeError(f"{PurePosixPath(shown, subfolder)} holds no {CONFIG}, so no VAE. {_NAME_HELP}")
 
 
-def _collect(fetch: _Fetch, config: Path, subfolder: str, shown: str) -> tuple[tuple[str, ...], str]:
+def _fetch_weights(fetch: _Fetch, config: Path, subfolder: str, shown: str) -> tuple[tuple[str, ...], str]:
     """The names of the VAE's files, all fetched and checked, and its class."""
     kind = _read_json(config).get("_class_name")
     if kind != PAGE_KIND and kind not in DIFFUSERS_KINDS:
@@ -132,7 +132,7 @@ def _collect(fetch: _Fetch, config: Path, subfolder: str, shown: str) -> tuple[t
     def beside(name: str) -> Path | None:
         return fetch(str(PurePosixPath(subfolder, name)))
 
-    choices = _PAGE_WEIGHTS if kind == PAGE_KIND else _DIFFUSERS_WEIGHTS
+    choices = (PAGE_WEIGHTS,) if kind == PAGE_KIND else _DIFFUSERS_WEIGHTS
     weights = next((name for name in choices if beside(name)), None)
     if weights is None:
         raise VaeError(f"The VAE in {shown} has no weights. Put {choices[0]} beside {CONFIG}.")
@@ -141,9 +141,9 @@ def _collect(fetch: _Fetch, config: Path, subfolder: str, shown: str) -> tuple[t
         names += sorted(set(_read_json(config.parent / weights).get("weight_map", {}).values()))
     for name in names:
         if PurePosixPath(name).name != name or not beside(name):
-            raise VaeError(f"The VAE in {shown} lacks its weights {name}. Copy it again, whole.")
+            raise VaeError(f"The VAE in {shown} lacks its weights {name}. Copy all its files again.")
         if name.endswith(".safetensors"):
-            _check_whole(config.parent / name)
+            _check_safetensors(config.parent / name)
     return (CONFIG, *names), kind
 
 
@@ -157,7 +157,7 @@ def _read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _check_whole(weights: Path) -> None:
+def _check_safetensors(weights: Path) -> None:
     try:
         with safe_open(weights, framework="numpy"):
             pass

@@ -13,11 +13,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from maple_core.atomic import write_atomically
 from maple_data.vae.interface import NonFiniteLatents, VaeError
+from maple_data.vae.locate import BUILT_IN, CONFIG, PAGE_KIND, PAGE_WEIGHTS
 from maple_data.vae.page_network import AREA, CELL, PageNetwork, Shape
 
-BUILT_IN = Path(__file__).with_name("weights")
-CONFIG, WEIGHTS = "config.json", "model.safetensors"
 FORMAT_VERSION = 1
 
 # Matrix kernels are chosen by shape and round differently, so every call has the same shape.
@@ -33,7 +33,7 @@ class PageVae:
     per_cell = True
 
     def __init__(self, network: PageNetwork, device: str | torch.device = "cpu") -> None:
-        """Take over `network` and freeze it."""
+        """Freezes `network` in place."""
         self.network = network.eval().requires_grad_(False)
         self.channels = network.shape.channels
         self.to(device)
@@ -75,7 +75,7 @@ class PageVae:
     def decode_cells(
         self, latents: Tensor, pos_2d: Tensor | None = None, background: Tensor | None = None
     ) -> Tensor:
-        """[L, D] -> [L, 3, 16, 16] in [-1, 1]. A cell's place and surroundings play no part."""
+        """[L, D] -> [L, 3, 16, 16] in [-1, 1]. `pos_2d` and `background` are not needed."""
         ink: Tensor = self.network.decoder(latents.float().to(self.device))
         return (1 - 2 * ink.clamp(0, 1)).unflatten(2, (CELL, CELL))
 
@@ -122,24 +122,17 @@ def cpu_has_bf16() -> bool:
 
 def save_network(network: PageNetwork, folder: Path) -> None:
     """Write a folder that `--vae` accepts. Weights are stored in float16."""
-    folder.mkdir(parents=True, exist_ok=True)
     weights = {name: value.detach().cpu().half() for name, value in network.state_dict().items()}
-    config = {"_class_name": "PageVae", "format_version": FORMAT_VERSION, **asdict(network.shape)}
-    contents = {
-        WEIGHTS: safetensors.torch.save(weights),
-        CONFIG: f"{json.dumps(config, indent=2)}\n".encode(),
-    }
-    for name, content in contents.items():
-        partial = folder / f".{name}.partial"
-        partial.write_bytes(content)
-        partial.replace(folder / name)
+    config = {"_class_name": PAGE_KIND, "format_version": FORMAT_VERSION, **asdict(network.shape)}
+    write_atomically(folder / PAGE_WEIGHTS, safetensors.torch.save(weights))
+    write_atomically(folder / CONFIG, f"{json.dumps(config, indent=2)}\n")
 
 
 def load_network(folder: Path) -> PageNetwork:
     """The float32 network in `folder`, on the CPU. Raises VaeError, naming what is wrong."""
     try:
         config = dict(json.loads((folder / CONFIG).read_bytes()))
-        if config.pop("_class_name", None) != "PageVae":
+        if config.pop("_class_name", None) != PAGE_KIND:
             raise ValueError(f'{CONFIG} does not say "_class_name": "PageVae"')
         version = config.pop("format_version", 0)
         if version > FORMAT_VERSION:
@@ -148,7 +141,7 @@ def load_network(folder: Path) -> PageNetwork:
                 f"up to {FORMAT_VERSION}. Upgrade maple-pretrain."
             )
         sizes = {key: tuple(size) if type(size) is list else size for key, size in config.items()}
-        weights = safetensors.torch.load((folder / WEIGHTS).read_bytes())
+        weights = safetensors.torch.load((folder / PAGE_WEIGHTS).read_bytes())
         # On the meta device nothing is initialised, so the caller's random state is untouched.
         with torch.device("meta"):
             network = PageNetwork(Shape(**sizes))  # type: ignore[arg-type]
@@ -158,6 +151,6 @@ def load_network(folder: Path) -> PageNetwork:
     except (OSError, ValueError, IndexError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
         raise VaeError(
             f"Cannot load the page VAE in {folder}: {' '.join(str(error).split())[:300]}. It needs "
-            f"{CONFIG} and {WEIGHTS} as `maple-data fit-vae` wrote them: copy or fit it again."
+            f"{CONFIG} and {PAGE_WEIGHTS} as `maple-data fit-vae` wrote them: copy or fit it again."
         ) from error
     return network

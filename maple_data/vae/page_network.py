@@ -29,7 +29,7 @@ class Shape:
     detail_rank: int = 96
 
 
-class Encoder(nn.Module):
+class CellEncoder(nn.Module):
     """A ReLU MLP beside a linear map. ReLU is the cheapest activation, and rounds nothing."""
 
     def __init__(self, inputs: int, widths: tuple[int, ...], channels: int) -> None:
@@ -46,7 +46,7 @@ class Encoder(nn.Module):
         return latents
 
 
-class Block(nn.Module):
+class SwiGluBlock(nn.Module):
     """A residual SwiGLU layer."""
 
     def __init__(self, width: int, hidden: int) -> None:
@@ -61,10 +61,10 @@ class Block(nn.Module):
         return h + update
 
 
-class Decoder(nn.Module):
-    """Paints a cell as paper, one pen through a stencil, and low-rank detail for all else.
+class CellDecoder(nn.Module):
+    """Predicts a paper colour, a pen colour, a stencil (the mask that blends them) and a low-rank residual.
 
-    Most cells have two colours. The stencil lets one knowledge of glyphs serve every such pair.
+    Most cells have two colours. With a stencil, glyph shapes are learnt once for all pairs of colours.
     """
 
     def __init__(self, shape: Shape) -> None:
@@ -72,7 +72,7 @@ class Decoder(nn.Module):
         width = shape.decoder_width
         self.embed = nn.Linear(shape.channels, width)
         self.blocks = nn.Sequential(
-            *(Block(width, shape.decoder_hidden) for _ in range(shape.decoder_blocks))
+            *(SwiGluBlock(width, shape.decoder_hidden) for _ in range(shape.decoder_blocks))
         )
         self.stencil = nn.Linear(width, AREA)
         self.palette = nn.Linear(width, 6)
@@ -98,9 +98,9 @@ class PageNetwork(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.shape = shape
-        self.grey = Encoder(AREA, shape.grey_widths, shape.channels)
-        self.colour = Encoder(AREA + AREA // 2, shape.colour_widths, shape.channels)
-        self.decoder = Decoder(shape)
+        self.grey = CellEncoder(AREA, shape.grey_widths, shape.channels)
+        self.colour = CellEncoder(AREA + AREA // 2, shape.colour_widths, shape.channels)
+        self.decoder = CellDecoder(shape)
 
     def encode_grey(self, ink: Tensor) -> Tensor:
         """[N, AREA] -> [N, D]."""

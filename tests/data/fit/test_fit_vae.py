@@ -1,4 +1,5 @@
 import json
+import subprocess
 
 import fsspec
 import pymupdf
@@ -14,6 +15,8 @@ from maple_data.pages.render import render_page
 from maple_data.vae import load_vae
 from maple_data.vae.page import save_network
 from maple_data.vae.page_network import PageNetwork, Shape
+from tests.pdfs import hangs, write_pdf
+from tests.programs import command_line, descendants, is_running, wait_for
 
 SMALL = Shape(grey_widths=(32,), colour_widths=(32,), decoder_width=96, decoder_hidden=32, decoder_blocks=1)
 
@@ -85,6 +88,19 @@ def test_with_no_readable_pdf_each_reason_is_given(tmp_path):
     (tmp_path / "empty.pdf").touch()
     with pytest.raises(MapleError, match=r"No PDF could be read.*\n  empty.pdf: The file has no bytes"):
         fit_vae(tmp_path, tmp_path / "out", workers=1)
+
+
+def test_no_renderer_outlives_a_killed_fit(tmp_path):
+    write_pdf(tmp_path / "hangs.pdf", hangs)
+    line = command_line("fit-vae", "--pdfs", tmp_path, "--out", tmp_path / "out", "--workers", "1")
+    with subprocess.Popen(line, stderr=subprocess.DEVNULL) as fit:
+        try:
+            (renderer,) = wait_for(lambda: descendants(fit.pid, "fit.workers"))
+            wait_for(lambda: renderer.cpu_times().user > 2)
+            family = descendants(fit.pid)
+        finally:
+            fit.kill()
+    wait_for(lambda: not any(map(is_running, family)), 30)
 
 
 def test_a_model_is_not_written_over(pdfs, untrained):

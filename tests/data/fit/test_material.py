@@ -9,10 +9,10 @@ import torch
 
 from maple_data.fit import generated
 from maple_data.fit.batches import Batches
-from maple_data.fit.material import Document, hold_out
+from maple_data.fit.material import PdfPages, hold_out
 from maple_data.fit.patches import Patches, cut_patches
-from maple_data.fit.wear import scanned
-from maple_data.fit.workers import Failure, run_jobs
+from maple_data.fit.scan_effects import simulate_scan
+from maple_data.fit.workers import run_jobs
 
 
 def pages_of(documents):
@@ -24,7 +24,7 @@ def pages_of(documents):
     [([3] * 10, "documents"), ([1, 1], "documents"), ([20], "pages"), ([1, 2, 9], "pages")],
 )
 def test_held_out_pages_are_never_trained_on(lengths, unit):
-    documents = [Document(str(i), tuple(range(length)), ()) for i, length in enumerate(lengths)]
+    documents = [PdfPages(str(i), tuple(range(length)), ()) for i, length in enumerate(lengths)]
     for seed in range(10):
         training, held, held_unit = hold_out(documents, seed)
         assert held_unit == unit and pages_of(training) and pages_of(held)
@@ -33,7 +33,7 @@ def test_held_out_pages_are_never_trained_on(lengths, unit):
 
 
 def test_a_lone_page_is_said_not_to_be_held_out():
-    document = Document("a", (0,), ())
+    document = PdfPages("a", (0,), ())
     assert hold_out([document], 0) == ([document], [document], "nothing")
 
 
@@ -47,8 +47,9 @@ def test_a_job_that_fails_crashes_or_hangs_costs_only_itself():
     ]
     first, crashed, failed, hung, last = run_jobs(jobs, workers=1, timeout=1)
     assert (first, last) == (1, 2)
-    assert crashed == hung == Failure("The renderer crashed, or took more than 1 s.")
-    assert "invalid literal" in failed.reason
+    assert str(crashed) == "The renderer crashed (exit code 1)."
+    assert str(hung) == "The renderer took more than 1 s."
+    assert "invalid literal" in str(failed)
 
 
 def test_patches_surround_the_ink_and_are_sorted_by_colour():
@@ -75,7 +76,7 @@ def test_batches_feed_both_encoders_from_patches_of_one_kind(pen):
 def test_generated_type_fills_the_page_and_follows_the_seed(font):
     def page(seed):
         face = pymupdf.Font(font)
-        return next(generated.type_pages(face, ["a", "群", "lemma"], 1, np.random.default_rng(seed)))
+        return next(generated.text_pages(face, ["a", "群", "lemma"], 1, np.random.default_rng(seed)))
 
     assert np.array_equal(page(0), page(0)) and not np.array_equal(page(0), page(1))
     assert len(cut_patches(page(0), 10_000, np.random.default_rng(0))) > 1000
@@ -86,6 +87,6 @@ def test_a_scanned_page_still_shows_what_was_on_it():
     image = np.full((96, 96, 3), 255, np.uint8)
     image[32:64] = 0
     for _ in range(12):
-        worn = scanned(image, rng)
+        worn = simulate_scan(image, rng)
         assert worn.shape == image.shape and worn.dtype == np.uint8
         assert worn[:24].mean() - worn[40:56].mean() > 60

@@ -1,11 +1,11 @@
-"""What printing, ageing and scanning do to a clean page."""
+"""Data augmentation that makes a clean page look printed, aged and scanned."""
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 
-def scanned(image: NDArray[np.uint8], rng: np.random.Generator) -> NDArray[np.uint8]:
+def simulate_scan(image: NDArray[np.uint8], rng: np.random.Generator) -> NDArray[np.uint8]:
     """An RGB image as a random scanner might return it: skewed, soft, grainy and compressed."""
     height, width, _ = image.shape
     skew = cv2.getRotationMatrix2D((width / 2, height / 2), rng.normal(0, 0.8), 1)
@@ -19,11 +19,11 @@ def scanned(image: NDArray[np.uint8], rng: np.random.Generator) -> NDArray[np.ui
     page = ink.astype(np.float32) + page * (paper - ink).astype(np.float32)
     light = cv2.resize(rng.normal(1, 0.04, (4, 4)).astype(np.float32), (width, height))
     grain = rng.standard_normal((height, width), np.float32) * rng.uniform(0.5, 6)
-    worn = np.clip(page * light[..., None] + grain[..., None], 0, 255).astype(np.uint8)
+    degraded = np.clip(page * light[..., None] + grain[..., None], 0, 255).astype(np.uint8)
 
     if rng.random() < 0.4:
-        worn = worn[..., 1:2].repeat(3, axis=2)
-    _, jpeg = cv2.imencode(".jpg", worn, [cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(50, 98))])
+        degraded = degraded[..., 1:2].repeat(3, axis=2)
+    _, jpeg = cv2.imencode(".jpg", degraded, [cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(50, 98))])
     return np.asarray(cv2.imdecode(jpeg, cv2.IMREAD_COLOR), np.uint8)
 
 
