@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from maple_core.terminal import JsonFlag, byte_size, command
+from maple_core.terminal import JsonFlag, byte_size, command, counted
 
 app = typer.Typer()
 
@@ -16,12 +16,12 @@ def show(
     samples: Annotated[
         int | None, typer.Option(help="Pages to show. By default 6, or 2 with a diffusers VAE on a CPU.")
     ] = None,
-    seed: Annotated[int, typer.Option(help="Another seed shows other pages.")] = 0,
+    seed: Annotated[int, typer.Option(help="Seed for the choice of sample pages.")] = 0,
     pdfs: Annotated[
-        list[str] | None, typer.Option(help="Where the originals are, if not where the build found them.")
+        list[str] | None, typer.Option(help="Where to find the PDFs, if they moved after the build.")
     ] = None,
     password: Annotated[
-        list[str] | None, typer.Option(help="Opens locked originals. Can be repeated.")
+        list[str] | None, typer.Option(help="A password for encrypted PDFs. Can be repeated.")
     ] = None,
     device: Annotated[str, typer.Option(help="Where to decode, such as cuda.")] = "cpu",
     json: JsonFlag = False,
@@ -33,11 +33,9 @@ def show(
         written = preview.show(
             dataset, out, samples=samples, seed=seed, pdfs=pdfs or (), passwords=password or (), device=device
         )
-        text = f"Wrote {written.out} ({byte_size(written.bytes)})"
-        if written.pages:
-            text += (
-                f": {written.samples} of {written.pages:,} pages, {written.originals} beside their originals."
-            )
-        else:
-            text += ". The dataset holds no page, and that file gives the reasons."
+        shown = (
+            f"{written.samples} of {counted(written.pages, 'page')}, {written.originals} with the original"
+        )
+        contents = shown if written.pages else "the reasons why the dataset holds no page"
+        text = f"Wrote {written.out} ({byte_size(written.bytes)}): {contents}."
         output.result(dataclasses.asdict(written), text, exit_code=0 if written.pages else 1)

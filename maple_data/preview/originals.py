@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from PIL import Image
 
-from maple_data.build.discover import find_pdfs, local_file
+from maple_core.files import local_file
+from maple_data.build.discover import find_pdfs
 from maple_data.build.fetch import Fetcher
 from maple_data.dataset import Dataset, Page
 from maple_data.pages.document import open_pdf
