@@ -195,6 +195,33 @@ WRONG = [
     (r"\boxed{\frac{1}{0}}", "1"),
 ]
 
+# A unit or a counted noun may be dropped. Variables and words that change the value may not.
+RIGHT += [
+    (rf"\boxed{{12{unit}}}", "12") for unit in (r"\text{ cm}", " oz", " months", " cups of milk", " 个")
+]
+WRONG += [
+    (rf"\boxed{{2 {words}}}", "2")
+    for words in (
+        "xy",
+        "abc",
+        "or more",
+        r"\text{ or more}",
+        r"\text{ at least}",
+        r"\text{ squared}",
+        "fifths",
+    )
+]
+WRONG += [(r"\boxed{\frac12 bh}", r"\frac12"), ("The answer is 5 or more.", "5")]
+RIGHT += [
+    (r"\boxed{\frac12 bh}", r"\frac{bh}{2}"),
+    (r"\boxed{100\%}", "1"),
+    (r"\boxed{12.5\%}", "12.5"),
+    (r"\boxed{1e-7}", "0.0000001"),
+    (r"\boxed{2×3 ÷ 4}", "1.5"),
+    (r"\boxed{2*sqrt(2)}", r"\sqrt8"),
+]
+WRONG += [(r"\boxed{0.0000012}", "0.0000014")]
+
 
 @pytest.fixture(scope="module")
 def grader():
