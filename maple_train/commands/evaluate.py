@@ -1,14 +1,11 @@
 """`maple-train eval`, `grade` and `report`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
 from maple_core.terminal import JsonFlag, command
-
-if TYPE_CHECKING:
-    from maple_train.evaluation.runner import Evaluation
 
 app = typer.Typer()
 
@@ -40,8 +37,8 @@ def evaluate(
     chat: Annotated[
         bool | None, typer.Option(help="Use the chat template. Default: for checkpoints after an sft stage.")
     ] = None,
-    max_new_tokens: Annotated[int, typer.Option(help="Longest response; at most half the context.")] = 1024,
-    batch_size: Annotated[int, typer.Option(help="Items run, and saved, at a time.")] = 8,
+    max_new_tokens: Annotated[int, typer.Option(help="The longest response, up to half the context.")] = 1024,
+    batch_size: Annotated[int, typer.Option(help="How many items to run, and save, at a time.")] = 8,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Let a model outside a run execute its own code.")
@@ -55,11 +52,12 @@ def evaluate(
     with command(json, extra="eval") as output:
         from maple_train.evaluation import runner
 
-        options = runner.Options(
-            tasks=_names(",".join(tasks or [])),
+        evaluation = runner.evaluate(
+            model,
+            tasks=",".join(tasks or []),
             data=data,
             limit=limit,
-            metrics=_names(metrics.replace("both", "accuracy,bpb")),
+            metrics=metrics,
             checkpoints=checkpoints,
             shots=shots,
             chat=chat,
@@ -69,8 +67,10 @@ def evaluate(
             trust_remote_code=trust_remote_code,
             out=out,
         )
-        evaluation = runner.evaluate(model, options)
-        output.result(evaluation.summary(), _score_table(evaluation))
+        output.result(
+            evaluation.summary(),
+            [*str(evaluation).splitlines(), f"Scores and outputs are in {evaluation.folder}"],
+        )
 
 
 @app.command()
@@ -103,7 +103,7 @@ def grade(
         accuracy = format_score("accuracy", score.value, score.low, score.high)
         lines = [f"{right:,} of {len(marks):,} correct: {accuracy} per cent, with its 95% interval."]
         lines += [f"Row {problem['row']} {problem['reason']}, and counts as wrong." for problem in problems]
-        output.result(data, "\n".join(lines))
+        output.result(data, lines)
 
 
 @app.command()
@@ -123,25 +123,4 @@ def report(
         from maple_train.analysis.report import write_report
 
         written = write_report(runs, out, pages=pages, device=device)
-        output.result(written.summary(), "\n".join([*written.findings, *written.missing, f"Wrote {out}"]))
-
-
-def _names(text: str) -> list[str]:
-    return list(dict.fromkeys(text.replace(",", " ").split()))
-
-
-def _score_table(evaluation: "Evaluation") -> str:
-    from maple_train.evaluation.results import METRICS, format_score
-
-    rows = [["model", "task", "metric", "score [95% interval]", "items"]]
-    notes = []
-    for result in evaluation.results:
-        name = {None: result.model, 0: "base"}.get(result.step, f"{result.model}, step {result.step}")
-        for score in result.scores:
-            metric = METRICS[score.metric] + (", %" if score.metric == "accuracy" else "")
-            value = format_score(score.metric, score.value, score.low, score.high)
-            rows.append([name, score.task, metric, value, f"{len(score.items):,}"])
-            notes += [f"{score.task}: {note}" for note in score.notes]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([*table, "", *dict.fromkeys(notes), f"Scores and outputs are in {evaluation.folder}"])
+        output.result(written.summary(), [*written.findings, *written.missing, f"Wrote {out}"])

@@ -6,17 +6,18 @@ import json
 import re
 import string
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from maple_core.errors import MapleError, UsageError
+from maple_core.rows import Row, benchmark_question
 from maple_core.settings import nearest
-from maple_core.textfiles import TABLE_SUFFIXES, Row, content_suffix, read_rows
+from maple_core.textfiles import TABLE_SUFFIXES, content_suffix, read_rows
 from maple_train.evaluation.grader import gold_parts
 
 LETTERS = string.ascii_uppercase
+_SUBJECT_COLUMNS = ("subject", "category", "type")
 _MMLU_MATHS = (
     "abstract_algebra",
     "college_mathematics",
@@ -27,7 +28,9 @@ _MMLU_MATHS = (
 
 
 @dataclass(frozen=True)
-class Source:
+class HubSource:
+    """Where a benchmark is on the hub."""
+
     title: str
     repo: str
     subset: str | None = None
@@ -38,14 +41,16 @@ class Source:
 
 
 SOURCES = {
-    "math500": Source("MATH-500", "HuggingFaceH4/MATH-500"),
-    "gsm8k": Source("GSM8K", "openai/gsm8k", "main", train="train"),
-    "olympiadbench": Source("OlympiadBench", "Hothan/OlympiadBench", "OE_TO_maths_en_COMP", test="train"),
-    "aime24": Source("AIME-24", "HuggingFaceH4/aime_2024", test="train"),
-    "mmlu": Source("MMLU", "cais/mmlu", "all", train="dev"),
-    "mmlu_math": Source("MMLU maths", "cais/mmlu", "all", train="dev", subjects=_MMLU_MATHS),
-    "mmlu_pro": Source("MMLU-Pro", "TIGER-Lab/MMLU-Pro", train="validation"),
-    "mmlu_pro_math": Source("MMLU-Pro maths", "TIGER-Lab/MMLU-Pro", train="validation", subjects=("math",)),
+    "math500": HubSource("MATH-500", "HuggingFaceH4/MATH-500"),
+    "gsm8k": HubSource("GSM8K", "openai/gsm8k", "main", train="train"),
+    "olympiadbench": HubSource("OlympiadBench", "Hothan/OlympiadBench", "OE_TO_maths_en_COMP", test="train"),
+    "aime24": HubSource("AIME-24", "HuggingFaceH4/aime_2024", test="train"),
+    "mmlu": HubSource("MMLU", "cais/mmlu", "all", train="dev"),
+    "mmlu_math": HubSource("MMLU maths", "cais/mmlu", "all", train="dev", subjects=_MMLU_MATHS),
+    "mmlu_pro": HubSource("MMLU-Pro", "TIGER-Lab/MMLU-Pro", train="validation"),
+    "mmlu_pro_math": HubSource(
+        "MMLU-Pro maths", "TIGER-Lab/MMLU-Pro", train="validation", subjects=("math",)
+    ),
 }
 
 
@@ -71,7 +76,7 @@ class Benchmark:
     """Where examples come from. None of their questions is among the items."""
     shots: int
     set_aside: int
-    """How many test rows serve as examples, for want of a training split, and are not scored."""
+    """How many test rows serve as examples and are not scored, because there is no training split."""
 
     def examples(self, item: Item) -> list[Item]:
         """The few-shot examples for `item`, from its own subject where there are any."""
@@ -81,15 +86,15 @@ class Benchmark:
 
 
 def task_names(tasks: Sequence[str], data: Path | None) -> list[str]:
-    """Canonical names, however `tasks` are spelled. No tasks means all there are."""
+    """The standard names of `tasks`, however they are spelled. With no tasks, all that are available."""
     if data and not data.is_dir():
         raise UsageError(f"--data must be a folder of benchmark files, and {data} is not a folder.")
-    known = {_squeezed(name): name for name in SOURCES} | {"olympiad": "olympiadbench", "aime": "aime24"}
+    known = {_key(name): name for name in SOURCES} | {"olympiad": "olympiadbench", "aime": "aime24"}
     for task in tasks:
-        if _squeezed(task) not in known:
+        if _key(task) not in known:
             raise UsageError(f"There is no task '{task}'. {nearest(task, list(SOURCES))}")
     if tasks:
-        return list(dict.fromkeys(known[_squeezed(task)] for task in tasks))
+        return list(dict.fromkeys(known[_key(task)] for task in tasks))
     names = [name for name in SOURCES if not data or _local_file(name, data, train=False)]
     if not names:
         raise UsageError(f"{data} holds no benchmark file. Name each after its task: {', '.join(SOURCES)}.")
@@ -97,6 +102,7 @@ def task_names(tasks: Sequence[str], data: Path | None) -> list[str]:
 
 
 def load_benchmark(name: str, data: Path | None, shots: int) -> Benchmark:
+    """Load a task from the folder `data`, or from the hub, with enough examples for `shots`."""
     items = _items(name, data, train=False)
     if not items:
         raise MapleError(f"{name} has no rows in {data or SOURCES[name].repo}.")
@@ -106,10 +112,8 @@ def load_benchmark(name: str, data: Path | None, shots: int) -> Benchmark:
     if len(pool) >= shots:
         return Benchmark(name, items, pool, shots, set_aside=0)
     # Olympiad solutions run to thousands of tokens; four of the shorter ones fit a context.
-    shorter = sorted(items, key=lambda item: len(item.question + item.solution))[
-        : max(len(items) // 2, shots)
-    ]
-    pool = sorted(shorter, key=lambda item: item.id)[:shots]
+    by_length = sorted(items, key=lambda item: len(item.question + item.solution))
+    pool = sorted(by_length[: max(len(items) // 2, shots)], key=lambda item: item.id)[:shots]
     shown = {item.question for item in pool}
     scored = [item for item in items if item.question not in shown]
     if not scored:
@@ -121,55 +125,48 @@ def load_benchmark(name: str, data: Path | None, shots: int) -> Benchmark:
 
 
 def _items(name: str, data: Path | None, train: bool) -> list[Item]:
-    rows = _local_rows(name, data, train) if data else _hub_rows(SOURCES[name], train)
-    subjects = SOURCES[name].subjects
+    subjects = set(map(_key, SOURCES[name].subjects))
     items, seen = [], Counter[str]()
-    for row in rows:
+    for row in _local_rows(name, data, train) if data else _hub_rows(SOURCES[name], train):
         item = _item(row, multiple_choice=name.startswith("mmlu"))
-        if subjects and item.subject and item.subject not in subjects:
+        if subjects and item.subject and _key(item.subject) not in subjects:
             continue
         seen[item.id] += 1  # MMLU repeats some rows, and published scores count each
-        items.append(
-            item if seen[item.id] == 1 else dataclasses.replace(item, id=f"{item.id}-{seen[item.id]}")
-        )
+        suffix = f"-{seen[item.id]}" if seen[item.id] > 1 else ""
+        items.append(dataclasses.replace(item, id=item.id + suffix))
     return sorted(items, key=lambda item: item.id)
 
 
 def _item(row: Row, multiple_choice: bool) -> Item:
-    values = {key.strip().lower(): value for key, value in row.values.items()}
-
-    def field(*keys: str, required: bool = True) -> Any:
-        found = [values[key] for key in keys if values.get(key) not in (None, "", [])]
-        if required and not found:
-            raise MapleError(f"{row.where} has no {' or '.join(map(repr, keys))}.")
-        return found[0] if found else ""
-
-    question = f"{field('context', required=False)}\n{field('problem', 'question')}".strip()
+    if not (question := benchmark_question(row)).strip():
+        raise row.missing(["problem", "question"])
+    question = f"{row.get('context', default='')}\n{question}".strip()
     choices: tuple[str, ...] = ()
     if multiple_choice:
-        options, key = field("choices", "options"), str(field("answer", "answer_index")).strip().upper()
+        options = row.require("choices", "options")
+        key = str(row.require("answer", "answer_index")).strip().upper()
         if not isinstance(options, list) or not 2 <= len(options) <= len(LETTERS):
             raise MapleError(f"{row.where}: the choices must be a list of 2 to {len(LETTERS)} options.")
         choices = tuple(str(option).strip() for option in options)
         index = int(key) if key.isdecimal() else LETTERS.find(key) if len(key) == 1 else -1
         if not 0 <= index < len(choices):
-            raise MapleError(f"{row.where}: the answer {key} is no option's letter or position from 0.")
+            raise MapleError(f"{row.where}: the answer {key} is neither an option's letter nor its index.")
         answer, solution = LETTERS[index], choices[index] or LETTERS[index]
     else:
         try:
-            answer = ", ".join(gold_parts(field("final_answer", "answer")))
+            answer = ", ".join(gold_parts(row.require("final_answer", "answer")))
         except ValueError as error:
             raise MapleError(f"{row.where}: {error}.") from None
-        worked = field("solution", required=False) or answer
+        worked = row.get("solution") or answer
         solution = str(worked[0] if isinstance(worked, list) else worked).strip()
-        if "####" in answer:  # GSM8K, whose calculator notes are not text that anyone writes
+        if "####" in answer:  # GSM8K: the solution and the answer in one column, with calculator notes
             solution, answer = re.sub(r"<<[^<>]*>>", "", solution), answer.rpartition("####")[2].strip()
     digest = hashlib.sha256(json.dumps([question, choices, solution, answer]).encode()).hexdigest()
-    subject = str(field("subject", "category", "type", required=False))
+    subject = str(row.get(*_SUBJECT_COLUMNS, default=""))
     return Item(digest[:16], question, solution, answer, choices, subject)
 
 
-def _hub_rows(source: Source, train: bool) -> Iterable[Row]:
+def _hub_rows(source: HubSource, train: bool) -> Iterable[Row]:
     import datasets
 
     split = source.train if train else source.test
@@ -179,29 +176,31 @@ def _hub_rows(source: Source, train: bool) -> Iterable[Row]:
         rows = datasets.load_dataset(source.repo, source.subset, split=split)
     except Exception as error:  # the hub client, its HTTP library and datasets each raise their own
         raise MapleError(
-            f"{source.title} could not be loaded from the hub ({source.repo}): {error}\n"
-            "Check the connection, or pass --data DIR with the benchmarks as JSONL files."
+            f"{source.title} could not be loaded from the hub ({source.repo}): {error}",
+            "Check the connection, or pass --data DIR with the benchmarks as JSONL files.",
         ) from None
     return (Row(values, f"{source.repo} ({split})", line) for line, values in enumerate(rows, 1))
 
 
-def _local_rows(name: str, data: Path, train: bool) -> Iterable[Row]:
-    file = _local_file(name, data, train)
-    if not file and SOURCES[name].subjects:
-        file = _local_file(name.removesuffix("_math"), data, train)
-    if not file and not train:
-        present = [other for other in SOURCES if _local_file(other, data, train=False)]
-        raise UsageError(
-            f"{data} has no file for {name}, such as {name}.jsonl. It has: {', '.join(present) or 'no task'}."
-        )
-    return read_rows(file) if file else []
+def _local_rows(name: str, data: Path, train: bool) -> Iterator[Row]:
+    if file := _local_file(name, data, train):
+        yield from read_rows(file)
+    elif SOURCES[name].subjects and (whole := _local_file(name.removesuffix("_math"), data, train)):
+        advice = f"{name} selects rows by subject. If they are all maths, name the file after {name}."
+        for row in read_rows(whole):
+            if row.get(*_SUBJECT_COLUMNS) is None:
+                raise row.missing(_SUBJECT_COLUMNS, advice)
+            yield row
+    elif not train:
+        present = ", ".join(other for other in SOURCES if _local_file(other, data, train)) or "no task"
+        raise UsageError(f"{data} has no file for {name}, such as {name}.jsonl. It has: {present}.")
 
 
 def _local_file(name: str, data: Path, train: bool) -> Path | None:
     """The file named after the task: gsm8k_test.jsonl, or with `train` gsm8k_train_2000.jsonl."""
     found = []
     for file in sorted(data.iterdir()):
-        tasks = [task for task in SOURCES if _squeezed(file.name).startswith(_squeezed(task))]
+        tasks = [task for task in SOURCES if _key(file.name).startswith(_key(task))]
         is_train = bool(re.search("train|dev|validation", file.name.lower()))
         is_table = content_suffix(file) in TABLE_SUFFIXES and not file.name.startswith(".")
         if is_table and max(tasks, key=len, default="") == name and is_train == train:
@@ -211,5 +210,6 @@ def _local_file(name: str, data: Path, train: bool) -> Path | None:
     return found[0] if found else None
 
 
-def _squeezed(name: str) -> str:
+def _key(name: str) -> str:
+    """A name without case or punctuation: MATH-500 and math_500 are both math500."""
     return re.sub("[^a-z0-9]", "", name.lower())

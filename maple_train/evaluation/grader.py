@@ -10,8 +10,9 @@ from typing import Any, Self
 
 from maple_core.children import ChildError, Limits, PythonChild
 from maple_core.errors import MapleError, UsageError
+from maple_core.rows import Row
 from maple_core.terminal import progress
-from maple_core.textfiles import Row, read_rows
+from maple_core.textfiles import read_rows
 
 Gold = str | int | float | list[Any]
 """A bare answer, a whole solution, a number, or a list of parts that are all required."""
@@ -22,11 +23,13 @@ _MEMORY_MB = 2000
 
 @dataclass(frozen=True)
 class Mark:
+    """The verdict on one response."""
+
     correct: bool
     answer: str | None
-    """What was read from the response, if anything."""
+    """The answer found in the response, if any."""
     problem: str | None = None
-    """Why no comparison was completed. The response then counts as wrong."""
+    """Why grading failed, such as a timeout. The response then counts as wrong."""
 
 
 class Grader:
@@ -76,7 +79,7 @@ def gold_parts(gold: Any) -> list[str]:
 
 
 def grade(pairs: Iterable[tuple[str, Gold]], timeout: float = TIMEOUT) -> list[Mark]:
-    """One mark for each (response, gold), in order."""
+    """One mark for each (response, gold), in order. A pair that takes over `timeout` CPU seconds is wrong."""
     with Grader(timeout) as grader:
         return [grader.mark(response, gold) for response, gold in pairs]
 
@@ -95,15 +98,13 @@ def grade_file(path: str | Path, timeout: float = TIMEOUT) -> list[Mark]:
 
 
 def _pair(row: Row) -> tuple[str, Gold]:
-    values = {key.strip().lower(): value for key, value in row.values.items()}
-    for key in ("response", "gold"):
-        if key not in values:
-            raise MapleError(f"{row.where} has no '{key}'; it has {', '.join(row.values) or 'no keys'}.")
-    response = values["response"]
+    # A failed generation is often saved as null. It is a wrong answer, not a bad file.
+    if not row.columns("response"):
+        raise row.missing(["response"])
+    response = row.get("response", default="")
     if isinstance(response, list | dict | bool):
         raise MapleError(f"{row.where}: 'response' must be one text. Give each response its own row.")
     try:
-        # A failed generation is often saved as null. It is a wrong answer, not a bad file.
-        return "" if response is None else str(response), gold_parts(values["gold"])
+        return str(response), gold_parts(row.require("gold"))
     except ValueError as error:
         raise MapleError(f"{row.where}: {error}.") from None

@@ -1,4 +1,4 @@
-"""What a name on the command line stands for: a run's checkpoints, one of them, or any HF model."""
+"""Find and load the models to score: a run's checkpoints, one checkpoint, or any Hugging Face model."""
 
 import hashlib
 import re
@@ -24,6 +24,8 @@ Checkpoints = Literal["ends", "last", "all"]
 
 @dataclass(frozen=True)
 class Model:
+    """One set of weights to score."""
+
     name: str
     folder: Path
     """Where its scores go, unless the user names a place."""
@@ -35,7 +37,7 @@ class Model:
 
 
 def find_models(name: str, checkpoints: Checkpoints) -> list[Model]:
-    """A run's distinct LLMs by step (warm-up leaves the LLM as it was), else the one model named."""
+    """The one model named, or a run's checkpoints by step. Warm-up does not change the LLM, so adds none."""
     path = Path(name).expanduser().resolve()
     if path.name == MODEL and is_run(path.parent):  # Only the run knows whether it is a chat model.
         exported = open_run(path.parent)
@@ -44,7 +46,7 @@ def find_models(name: str, checkpoints: Checkpoints) -> list[Model]:
     if is_run(path):
         run = open_run(path)
         saved = [open_snapshot(file.parent) for file in path.glob(f"{CHECKPOINTS}/step-*/{SNAPSHOT_RECORD}")]
-        # A snapshot goes before the checkpoint of the same step, which will be pruned.
+        # At the same step, prefer the snapshot: the checkpoint will be pruned.
         by_step = {snapshot.llm_step: snapshot for snapshot in saved + run.snapshots()[::-1]}
         steps = sorted(by_step)
         if not steps:
@@ -68,7 +70,7 @@ def default_folder(name: str) -> Path:
 
 
 def weights_id(model: Model) -> str:
-    """Changes whenever the weights do, so that saved outputs are never credited to other weights."""
+    """A hash that changes whenever the weights do, so that outputs are never reused for other weights."""
     if model.snapshot:
         files = sorted((model.snapshot.run.folder / INITIAL).glob("*.safetensors"))
         return _digest(files + (sorted(model.snapshot.folder.rglob("*")) if model.step else []))
@@ -81,7 +83,9 @@ def weights_id(model: Model) -> str:
         return Path(cached_file(model.name, "config.json")).parent.name  # the cache names it by commit
     except (OSError, ValueError) as error:
         reason = str(error).partition("\n")[0]
-        raise UsageError(f"{model.name} is not a folder, and the hub does not give it: {reason}") from None
+        raise UsageError(
+            f"{model.name} is not a folder, and cannot be loaded from the hub: {reason}"
+        ) from None
 
 
 def _digest(files: Iterable[Path]) -> str:

@@ -2,12 +2,12 @@
 
 import dataclasses
 import json
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from maple_core.atomic import write_atomically
 from maple_core.errors import MapleError
 
 FORMAT = 1
@@ -16,13 +16,15 @@ METRICS = {"accuracy": "accuracy", "bpb": "bits per byte"}
 
 @dataclass(frozen=True)
 class Score:
+    """One metric on one task, with its 95% interval from `low` to `high`. Accuracy is from 0 to 1."""
+
     task: str
     metric: str
     value: float
     low: float | None
     high: float | None
     settings: dict[str, Any]
-    """What shapes the prompts and the decoding. Scores under other settings are not like for like."""
+    """The prompt and decoding settings. Only scores with equal settings are comparable."""
     notes: list[str]
     outputs: str
     """The file of per-item outputs, relative to the evaluation's folder."""
@@ -34,7 +36,7 @@ class Score:
 
 
 @dataclass(frozen=True)
-class Result:
+class ModelScores:
     """One model's scores."""
 
     model: str
@@ -47,6 +49,9 @@ class Result:
         return next((s for s in self.scores if (s.task, s.metric) == (task, metric)), None)
 
 
+Result = ModelScores  # The old name, until analysis/ drops it.
+
+
 def format_score(metric: str, value: float, low: float | None, high: float | None, sign: str = "") -> str:
     """`12.5 [8.0, 19.1]` in per cent, or bits per byte. `sign` is "+" for differences, which are finer."""
     scale, digits = (100, 1) if metric == "accuracy" else (1, 4 if sign else 3)
@@ -55,29 +60,27 @@ def format_score(metric: str, value: float, low: float | None, high: float | Non
     return "{} [{}, {}]".format(*(f"{number * scale:{sign}.{digits}f}" for number in (value, low, high)))
 
 
-def save_result(folder: Path, result: Result) -> None:
+def save_result(folder: Path, result: ModelScores) -> None:
     """Save these scores, keeping the same weights' scores on other tasks."""
     file = folder / ("scores.json" if result.step is None else f"scores-step-{result.step}.json")
     scores = result.scores
     if file.exists() and (earlier := _read_result(file)).weights == result.weights:
         scores = [old for old in earlier.scores if not result.score(old.task, old.metric)] + scores
     content = {"format": FORMAT, **dataclasses.asdict(dataclasses.replace(result, scores=scores))}
-    partial = file.with_suffix(f".{os.getpid()}.partial")
-    partial.write_text(json.dumps(content))
-    partial.replace(file)
+    write_atomically(file, json.dumps(content))
 
 
-def read_results(folder: Path) -> list[Result]:
+def read_results(folder: Path) -> list[ModelScores]:
     """Every result in the folder, by step."""
     return sorted(map(_read_result, folder.glob("scores*.json")), key=lambda result: result.step or 0)
 
 
-def _read_result(file: Path) -> Result:
+def _read_result(file: Path) -> ModelScores:
     try:
         content = json.loads(file.read_text())
         if content.pop("format") > FORMAT:
             raise MapleError(f"{file} was written by a newer release. Upgrade maple-pretrain to read it.")
-        return Result(**content | {"scores": [Score(**score) for score in content["scores"]]})
+        return ModelScores(**content | {"scores": [Score(**score) for score in content["scores"]]})
     except (ValueError, KeyError, TypeError, AttributeError):
         raise MapleError(
             f"{file} is damaged. Delete it and evaluate again; saved outputs are reused."
@@ -85,7 +88,7 @@ def _read_result(file: Path) -> Result:
 
 
 def read_outputs(file: Path) -> dict[str, dict[str, Any]]:
-    """Saved outputs by item id. A line torn by a kill is left out, so its item is run again."""
+    """Saved outputs by item id. A line cut short by a kill is left out, so its item is run again."""
     outputs = {}
     for line in file.read_bytes().splitlines() if file.exists() else []:
         try:
@@ -97,6 +100,7 @@ def read_outputs(file: Path) -> dict[str, dict[str, Any]]:
 
 
 def append_outputs(file: Path, records: Iterable[dict[str, Any]]) -> None:
+    """Add outputs to the file, after removing any last line that was cut short."""
     file.parent.mkdir(parents=True, exist_ok=True)
     with file.open("a+b") as stream:
         stream.seek(0)

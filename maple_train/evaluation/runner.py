@@ -1,5 +1,6 @@
 """Score models on benchmarks, saving each output so that nothing is computed twice."""
 
+import dataclasses
 import functools
 import hashlib
 import json
@@ -8,11 +9,11 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from maple_core.errors import UsageError
 from maple_core.settings import nearest
-from maple_core.terminal import progress
+from maple_core.terminal import printable, progress
 from maple_train.evaluation import models
 from maple_train.evaluation.benchmarks import SOURCES, Benchmark, Item, load_benchmark, task_names
 from maple_train.evaluation.grader import Grader
@@ -20,9 +21,10 @@ from maple_train.evaluation.intervals import bootstrap, wilson
 from maple_train.evaluation.results import (
     FORMAT,
     METRICS,
-    Result,
+    ModelScores,
     Score,
     append_outputs,
+    format_score,
     read_outputs,
     save_result,
 )
@@ -32,36 +34,66 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Options:
-    """The options of `maple-train eval`, whose --help describes them."""
+    """The options of `evaluate`, which are those of `maple-train eval`."""
 
     tasks: Sequence[str] = ()
+    """Names such as `gsm8k`, as a list or separated by commas. Default: all, or all that are in `data`."""
     data: Path | None = None
+    """A folder of files named after the tasks, in place of the hub."""
     limit: int | None = None
+    """Score a fixed random sample of this many items of each task."""
     metrics: Sequence[str] = tuple(METRICS)
+    """`accuracy`, `bpb` (bits per byte of the reference solutions) or both."""
     checkpoints: models.Checkpoints = "ends"
+    """Of a run: the base model and the last checkpoint (`ends`), the `last` alone, or `all`."""
     shots: int = 4
     chat: bool | None = None
+    """Use the chat template. Default: for checkpoints after an sft stage."""
     max_new_tokens: int = 1024
     batch_size: int = 8
     device: str = "auto"
     trust_remote_code: bool = False
     out: Path | None = None
+    """Where scores and outputs go. Default: RUN/eval, or evals/MODEL."""
 
     def __post_init__(self) -> None:
+        for name in ("data", "out"):
+            if path := getattr(self, name):
+                object.__setattr__(self, name, Path(path).expanduser())
+        object.__setattr__(self, "tasks", _names(self.tasks))
+        metrics = _names(self.metrics)
+        object.__setattr__(self, "metrics", tuple(METRICS) if "both" in metrics else metrics)
         for name, least in {"limit": 1, "shots": 0, "max_new_tokens": 1, "batch_size": 1}.items():
             if (value := getattr(self, name)) is not None and value < least:
                 raise UsageError(f"--{name.replace('_', '-')} must be at least {least}, not {value}.")
         for metric in self.metrics or [""]:
             if metric not in METRICS:
                 raise UsageError(f"There is no metric '{metric}'. {nearest(metric, list(METRICS))}")
+        if self.checkpoints not in get_args(models.Checkpoints):
+            raise UsageError(f"--checkpoints takes ends, last or all, not '{self.checkpoints}'.")
+
+
+def _names(names: Sequence[str]) -> tuple[str, ...]:
+    """Each name once. A list's entries may hold commas, and spaces as in "MATH 500"."""
+    parts = re.split(r"[,\s]", names) if isinstance(names, str) else ",".join(names).split(",")
+    return tuple(dict.fromkeys(part.strip() for part in parts if part.strip()))
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """What `evaluate` returns. Print it to see a table of the scores."""
+
     folder: Path
-    results: list[Result]
+    """Where the scores and each item's output are saved."""
+    results: list[ModelScores]
+    """One entry for each model that was scored, in order of training step."""
+
+    def score(self, task: str, metric: str = "accuracy") -> Score | None:
+        """The last model's score, or None if that task and metric were not asked for."""
+        return self.results[-1].score(task, metric)
 
     def summary(self) -> dict[str, Any]:
+        """What `maple-train eval --json` prints."""
         scores = [
             {"model": result.model, "step": result.step, **score.summary()}
             for result in self.results
@@ -69,21 +101,46 @@ class Evaluation:
         ]
         return {"format": FORMAT, "out": str(self.folder), "scores": scores}
 
+    def __str__(self) -> str:
+        rows = [["model", "task", "metric", "score [95% interval]", "items"]]
+        notes = []
+        for result in self.results:
+            name = {None: result.model, 0: "base"}.get(result.step, f"{result.model}, step {result.step}")
+            for score in result.scores:
+                metric = METRICS[score.metric] + (", %" if score.metric == "accuracy" else "")
+                value = format_score(score.metric, score.value, score.low, score.high)
+                rows.append([printable(name), score.task, metric, value, f"{len(score.items):,}"])
+                notes += [f"{score.task}: {note}" for note in score.notes]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([*table, "", *dict.fromkeys(notes)])
 
-def evaluate(model: str | Path, options: Options, reuse: Sequence[Path] = ()) -> Evaluation:
-    """Score a run, a checkpoint or an HF model. Calling it again carries on where it stopped.
 
-    `reuse` names other evaluations' folders, whose outputs serve where weights and settings are
-    equal, as they are for the base model of several runs.
+def evaluate(
+    model: str | Path, options: Options | None = None, reuse: Sequence[Path] = (), **settings: Any
+) -> Evaluation:
+    """Score a model on benchmarks, as `maple-train eval` does.
+
+    Outputs are saved after each batch, so calling it again resumes.
+
+        evaluation = evaluate("runs/maple", tasks="gsm8k", data="benchmarks", limit=100)
+        print(evaluation.score("gsm8k", "bpb").value)
+
+    Args:
+        model: A run's folder, one of its checkpoints, a Hugging Face model's folder or a hub id.
+        options: The options, as one object.
+        reuse: Other evaluations' folders. Their outputs are used where the weights and settings are
+            the same, as they are for the base model of several runs.
+        **settings: Any fields of `Options`, such as `tasks`, `data` or `limit`. They override `options`.
     """
+    options = dataclasses.replace(options or Options(), **settings)
     names = task_names(options.tasks, options.data)
     found = models.find_models(str(model), options.checkpoints)
     benchmarks = [load_benchmark(name, options.data, options.shots) for name in names]
     folder = options.out or found[0].folder
     with Grader() as grader:
-        return Evaluation(
-            folder, [_evaluate(each, benchmarks, options, grader, folder, reuse) for each in found]
-        )
+        results = [_evaluate(each, benchmarks, options, grader, folder, reuse) for each in found]
+    return Evaluation(folder, results)
 
 
 def _evaluate(
@@ -93,16 +150,13 @@ def _evaluate(
     grader: Grader,
     folder: Path,
     reuse: Sequence[Path],
-) -> Result:
+) -> ModelScores:
     device, dtype = models.choose_device(options.device)
     chat = bool(model.snapshot and model.snapshot.chat) if options.chat is None else options.chat
-    if (
-        options.chat is None
-        and not model.snapshot
-        and re.search("instruct|chat", Path(model.name).name.lower())
-    ):
+    named_as_chat = re.search("instruct|chat", Path(model.name).name.lower())
+    if named_as_chat and options.chat is None and not model.snapshot:
         log.warning("%s looks like a chat model. Pass --chat to use its template, or --no-chat.", model.name)
-    result = Result(model.name, model.step, models.weights_id(model), [])
+    result = ModelScores(model.name, model.step, models.weights_id(model), [])
 
     @functools.cache
     def backend() -> Any:
@@ -115,7 +169,7 @@ def _evaluate(
         return wrap(llm, tokenizer)
 
     def run(benchmark: Benchmark, metric: str, items: list[Item]) -> list[dict[str, Any]]:
-        from maple_train.evaluation import harness  # seconds to import, which a finished job is spared
+        from maple_train.evaluation import harness  # Slow to import, and a finished job needs none of it.
 
         if metric == "bpb":
             return harness.bits_per_byte(backend(), items, options.batch_size)
@@ -128,7 +182,7 @@ def _evaluate(
             settings = _settings(benchmark, metric, options, chat)
             name = f"items/{benchmark.name}-{metric}-{_hash([FORMAT, result.weights, dtype, settings])}.jsonl"
             step = "" if model.step is None else f" at step {model.step}"
-            records = _complete(
+            records = _outputs(
                 benchmark.items[: options.limit],
                 folder / name,
                 [other / name for other in reuse],
@@ -149,17 +203,17 @@ def _settings(benchmark: Benchmark, metric: str, options: Options, chat: bool) -
     return settings if benchmark.items[0].choices else settings | {"max_new_tokens": options.max_new_tokens}
 
 
-def _complete(
+def _outputs(
     items: list[Item],
     file: Path,
-    elsewhere: list[Path],
+    other_files: list[Path],
     run: Callable[[list[Item]], list[dict[str, Any]]],
     batch_size: int,
     label: str,
 ) -> list[dict[str, Any]]:
-    """A record for each item: from `file`, from `elsewhere`, or computed and saved a batch at a time."""
+    """A record for each item: from `file`, from `other_files`, or computed and saved a batch at a time."""
     saved = read_outputs(file)
-    for other in elsewhere:
+    for other in other_files:
         append_outputs(file, [record for key, record in read_outputs(other).items() if key not in saved])
         saved = read_outputs(file)
     todo = sorted((item for item in items if item.id not in saved), key=lambda item: -len(item.question))
@@ -190,7 +244,7 @@ def _score(
 
 
 def _notes(benchmark: Benchmark, metric: str, records: list[dict[str, Any]]) -> list[str]:
-    """Whatever sets this score apart from the full benchmark under the stated settings."""
+    """Each way in which this score differs from the full benchmark under the stated settings."""
     notes = []
     if benchmark.set_aside:
         notes.append(
@@ -204,7 +258,7 @@ def _notes(benchmark: Benchmark, metric: str, records: list[dict[str, Any]]) -> 
             record.get("shots", benchmark.shots) < benchmark.shots for record in records
         ),
         f"exceed the model's context and {too_long}": sum(record["too_long"] for record in records),
-        "ran into the limit on new tokens": sum(record.get("cut_off", False) for record in records),
+        "reached the limit on new tokens": sum(record.get("cut_off", False) for record in records),
         "could not be graded, and count as wrong": sum(bool(record.get("problem")) for record in records),
     }
     return notes + [f"{count} of {len(records)} items {what}." for what, count in counts.items() if count]

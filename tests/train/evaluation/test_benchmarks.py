@@ -1,6 +1,7 @@
 import pytest
 
 from maple_core.errors import MapleError, UsageError
+from maple_data.pages.contamination import load_questions
 from maple_train.evaluation.benchmarks import load_benchmark, task_names
 from tests.train.evaluation.benchmark_files import sums, write_benchmarks, write_rows
 
@@ -59,6 +60,23 @@ def test_the_maths_subset_is_never_passed_off_as_all_of_mmlu(data):
         load_benchmark("mmlu", data, 4)
 
 
+def test_cutting_the_maths_subset_from_the_whole_needs_a_subject_column(tmp_path):
+    row = {"question": "?", "choices": ["x", "y"], "answer": 0}
+    write_rows(tmp_path / "mmlu.jsonl", [row])
+    with pytest.raises(MapleError, match="line 1 has no value for 'subject'"):
+        load_benchmark("mmlu_math", tmp_path, 0)
+    write_rows(tmp_path / "mmlu.jsonl", [row | {" Subject": name} for name in ("Abstract Algebra", "law")])
+    assert [item.subject for item in load_benchmark("mmlu_math", tmp_path, 0).items] == ["Abstract Algebra"]
+
+
+@pytest.mark.parametrize("other", ["", " ", None, "Which of these many words is not asked in this test?"])
+def test_the_question_that_is_asked_is_the_one_that_decontamination_looks_for(tmp_path, other):
+    asked = "A farmer has seventeen sheep, and all but nine of them run away. How many are left on the farm?"
+    write_rows(tmp_path / "math500.jsonl", [{"question": other, "Problem": asked, "answer": 9}])
+    assert [item.question for item in load_benchmark("math500", tmp_path, 0).items] == [asked]
+    assert load_questions([str(tmp_path / "math500.jsonl")]).match(asked)
+
+
 def test_task_names_are_read_as_the_paper_spells_them(data):
     assert task_names(["MATH-500", "AIME-24", "MMLU-Pro", "math500"], None) == [
         "math500",
@@ -73,7 +91,7 @@ def test_task_names_are_read_as_the_paper_spells_them(data):
 @pytest.mark.parametrize(
     ("name", "rows", "message"),
     [
-        ("gsm8k", [*sums([1]), {"question": "?"}], "line 2 has no 'final_answer' or 'answer'"),
+        ("gsm8k", [*sums([1]), {"question": "?"}], "line 2 has no value for 'final_answer' or 'answer'"),
         ("mmlu", [{"question": "?", "choices": ["a", "b"], "answer": 2}], "line 1: the answer 2"),
         ("gsm8k", sums(range(4)), "leave nothing to score"),
         ("gsm8k", [], "has no rows"),

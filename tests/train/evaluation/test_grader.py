@@ -314,8 +314,10 @@ def test_the_command_prints_one_boolean_a_row(tmp_path):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ('{"response": "4"}', "line 2 has no 'gold'"),
-        ('{"response": "4", "gold": null}', "line 2: a gold must be"),
+        ('{"response": "4"}', "line 2 has no value for 'gold'"),
+        ('{"response": "4", "gold": null}', "line 2 has no value for 'gold'"),
+        ('{"response": "4", "gold": true}', "line 2: a gold must be"),
+        ('{"gold": 4}', "line 2 has no value for 'response'"),
         ('{"response": ["4"], "gold": 4}', "line 2: 'response' must be one text"),
         ("{oops", "line 2 is not valid JSON"),
     ],

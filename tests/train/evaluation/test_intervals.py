@@ -6,10 +6,12 @@ from maple_train.evaluation.intervals import bootstrap, holm, sign_flip_p, wilso
 
 
 @pytest.mark.parametrize(("correct", "total"), [(0, 20), (1, 29), (81, 263), (26, 26), (1, 1)])
-def test_wilson_matches_scipy(correct, total):
-    expected = stats.binomtest(correct, total).proportion_ci(method="wilson")
+def test_wilson_bounds_are_1_96_of_their_own_standard_errors_away(correct, total):
     estimate = wilson(correct, total)
-    assert (estimate.value, estimate.low, estimate.high) == pytest.approx((correct / total, *expected))
+    assert estimate.low <= estimate.value == correct / total <= estimate.high != estimate.low
+    for bound in (estimate.low, estimate.high):
+        error = np.sqrt(bound * (1 - bound) / total)
+        assert abs(bound - estimate.value) == pytest.approx(1.96 * error, rel=1e-4)
 
 
 def test_the_bootstrap_of_a_mean_matches_the_normal_interval():

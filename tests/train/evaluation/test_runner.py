@@ -104,6 +104,17 @@ def test_a_model_that_knows_some_answers_is_credited_with_exactly_those(tiny_lla
     assert evaluation.results[0].scores[0].value == 1 / 6
 
 
+def test_options_can_be_keywords_and_plain_strings(tiny_llama, options):
+    by_object = evaluate(tiny_llama, dataclasses.replace(options, metrics=["bpb"]), limit=2)
+    by_keyword = evaluate(
+        tiny_llama, tasks="GSM8K,", data=str(options.data), metrics="bpb", limit=2, out=str(options.out)
+    )
+    assert by_keyword == by_object and len(by_keyword.score("gsm8k", "bpb").items) == 2
+    assert by_keyword.score("gsm8k") is None and "bits per byte" in str(by_keyword)
+    with pytest.raises(MapleError, match="ends, last or all"):
+        evaluate(tiny_llama, checkpoints="final")
+
+
 def test_batching_changes_no_response(tiny_llama, options, tmp_path):
     options = dataclasses.replace(options, tasks=["math500"], metrics=["accuracy"], shots=1)
     write_rows(
