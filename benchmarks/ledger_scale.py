@@ -17,15 +17,14 @@ import numpy as np
 import pyarrow as pa
 
 from benchmarks.measuring import machine, measure, print_table
+from maple_core.files import InputFile
 from maple_data import open_dataset
-from maple_data.build.discover import InputFile
 from maple_data.build.plan import count_pages, plan
-from maple_data.dataset import tables
-from maple_data.dataset.draft import Draft, hold, new_manifest
-from maple_data.dataset.manifest import Settings, Summary, Tables, VaeRecord, read_published
-from maple_data.dataset.publish import live_documents, publish
-from maple_data.dataset.settle import settle
-from maple_data.dataset.store import StoredFile
+from maple_data.dataset.format import tables
+from maple_data.dataset.format.manifest import Settings, Summary, Tables, VaeRecord, new_manifest
+from maple_data.dataset.layout import MANIFEST
+from maple_data.dataset.storage import StoredFile, open_store
+from maple_data.dataset.writing.transaction import open_transaction
 
 DOCUMENT_PAGES, SHARD_PAGES, TILES = 50, 250, 20
 STEPS = {
@@ -73,35 +72,27 @@ def make(location: str, pages: int) -> None:
         tables.Shard(str(n), SHARD_PAGES, 0, "", "", absent, zeros, zeros)
         for n in range(pages // SHARD_PAGES)
     ]
-    with hold(location) as (store, lease, _):
-        manifest = new_manifest("zarr", VaeRecord(kind="none", sha256="", cell=16, channels=64), Settings())
-        written = Tables(
-            files=tables.write_table(store, "files", tables.file_batches(files), tables.FILES),
-            ledger=tables.write_table(store, "ledger", ledger(files), tables.LEDGER),
-            shards=tables.write_shards_table(store, shards),
-        )
-        final = manifest.model_copy(update={"tables": written, "summary": Summary(written=pages)})
-        Draft(store, lease, manifest).commit(final, shards)
+    store = open_store(location)
+    encoded = tables.encode_tables(tables.file_batches(files), ledger(files), shards)
+    written = Tables(**{kind: store.write(name, data) for kind, name, data in encoded})
+    manifest = new_manifest("zarr", VaeRecord(kind="none", sha256="", cell=16, channels=64), Settings())
+    store.write(MANIFEST, manifest.changed(tables=written, summary=Summary(written=pages)).to_bytes())
 
 
 def step(name: str, location: str) -> int:
     """Returns a count that shows the step did its work."""
     if name == "open":
         return len(open_dataset(location).index.tokens)
-    with hold(location) as (store, lease, _):
-        manifest, written = read_published(store)
+    with open_transaction(location) as transaction:
         if name == "scan":
-            return sum(map(len, tables.scan_table(store, written.ledger)))
-        draft = Draft(store, lease, manifest)
-        if name == "plan":
-            draft.files.append(tables.FileRecord("new.pdf", "new", 1000))
-            return count_pages(plan(draft, {"new": InputFile("new.pdf", "new.pdf")}, False, None))
+            return sum(map(len, transaction.ledger()))
         if name == "deduplicate":
-            return int(settle(draft.keys(live_documents(draft.files), draft.shards), True).demoted.sum())
-        publish(
-            draft, lambda jobs: ((job, dataclasses.replace(job.shard, rows=len(job.rows))) for job in jobs)
-        )
-        return draft.manifest.summary.written
+            return int(transaction.resolve().duplicates.sum())
+        transaction.files.append(tables.FileRecord("new.pdf", "new", 1000))
+        if name == "plan":
+            return count_pages(plan(transaction, {"new": InputFile("new.pdf", "new.pdf")}, False, None))
+        transaction.publish(lambda jobs: ((j, dataclasses.replace(j.shard, rows=len(j.rows))) for j in jobs))
+        return transaction.manifest.summary.written
 
 
 def main() -> None:

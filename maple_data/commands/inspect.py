@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from maple_core.terminal import JsonFlag, byte_size, command
+from maple_core.terminal import JsonFlag, byte_size, command, counted
 
 app = typer.Typer()
 
@@ -40,11 +40,10 @@ def describe(summary: dict[str, Any]) -> list[str]:
         lines.append("Dropped  " + ", ".join(f"{n:,} {reason}" for reason, n in summary["reasons"].items()))
     if summary["textless"]:
         unchecked = ", so they are unchecked for contamination" if summary["unchecked"] else ""
-        lines.append(f"{summary['textless']:,} written pages have no text layer{unchecked}.")
+        textless = counted(summary["textless"], "written page has", "written pages have")
+        lines.append(f"{textless} no text layer{unchecked}.")
     if summary["pending"]:
-        lines.append(
-            f"{summary['pending']:,} more pages are not built yet; a build with no --limit adds them."
-        )
+        lines.append(f"Not built yet: {counted(summary['pending'], 'page')}. Build again with no --limit.")
     if failed := summary["failed_files"]:
         lines += [
             "Failed files:",
@@ -60,7 +59,7 @@ def info(dataset: DatasetArgument, json: JsonFlag = False) -> None:
         from maple_data.dataset import Dataset
 
         summary = Dataset(dataset).summary()
-        output.result(summary, "\n".join(describe(summary)), 0 if summary["written"] else 1)
+        output.result(summary, describe(summary), 0 if summary["written"] else 1)
 
 
 @app.command()
@@ -70,9 +69,9 @@ def verify(dataset: DatasetArgument, json: JsonFlag = False) -> None:
         from maple_data.dataset import verify
 
         found = verify(dataset)
-        sound = [f"Sound: {found.pages:,} pages in {found.shards:,} shards match their checksums."]
+        sound = [f"Sound: {counted(found.pages, 'page')} in {counted(found.shards, 'shard')}, undamaged."]
         lines = sound if found.ok else ["Damaged:", *listed(found.problems), found.repair]
-        output.result({"ok": found.ok, **dataclasses.asdict(found)}, "\n".join(lines), 0 if found.ok else 1)
+        output.result({"ok": found.ok, **dataclasses.asdict(found)}, lines, 0 if found.ok else 1)
 
 
 @app.command()
@@ -89,7 +88,7 @@ def convert(
         target = format or ("hf" if Dataset(dataset).manifest.format == "zarr" else "zarr")
         convert(dataset, out, "hf" if target == "hf" else "zarr")
         summary = Dataset(out).summary()
-        output.result(summary, "\n".join(describe(summary)))
+        output.result(summary, describe(summary))
 
 
 @app.command()
@@ -100,12 +99,10 @@ def remove(
     ],
     json: JsonFlag = False,
 ) -> None:
-    """Drop documents for good: later builds do not bring them back, under any name."""
+    """Remove documents permanently: later builds do not add them again, under any name."""
     with command(json, extra="data") as output:
         from maple_data.dataset import Dataset, remove
 
         removed = remove(dataset, sources)
         summary = Dataset(dataset).summary()
-        output.result(
-            summary | {"removed": removed}, "\n".join(["Removed:", *listed(removed), *describe(summary)])
-        )
+        output.result(summary | {"removed": removed}, ["Removed:", *listed(removed), *describe(summary)])

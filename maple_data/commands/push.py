@@ -30,4 +30,4 @@ def push(
         from maple_data import hub
 
         report = hub.push(dataset, repo_id, public=public, license=license, replace=replace, dry_run=dry_run)
-        output.result(report.to_dict(), str(report))
+        output.result(report.to_dict(), str(report).splitlines())

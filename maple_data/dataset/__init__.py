@@ -1,4 +1,4 @@
-"""The dataset format's only owner. It imports neither Ray nor PyMuPDF, and torch only to decode."""
+"""Reading, checking and changing datasets. It imports neither Ray nor PyMuPDF, and torch only to decode."""
 
 from maple_data.dataset.convert import convert
 from maple_data.dataset.errors import DamagedDataset, DatasetError

@@ -1,23 +1,16 @@
 """What a trainer needs to plan batches, read from the ledger and not from shards."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from maple_data.dataset.store import Store, StoredFile
-from maple_data.dataset.tables import positions, scan_table
+from maple_data.dataset.format.tables import positions, scan_table
+from maple_data.dataset.storage import Store, StoredFile
 
-_NUMBERS = {
-    "number": np.int32,
-    "tokens": np.int32,
-    "row": np.int32,
-    "checksum": np.uint64,
-    "text_checksum": np.uint32,
-}
+_CHECKSUM_TYPES = {"checksum": np.uint64, "text_checksum": np.uint32}
 
 
 class PageIndex:
@@ -35,11 +28,10 @@ class PageIndex:
             "doc_id": {doc_id: n for n, doc_id in enumerate(doc_ids)},
             "shard": {name: n for n, name in enumerate(shards)},
         }
-        columns: dict[str, NDArray[Any]] = {
-            name: np.empty(pages, _NUMBERS.get(name, np.int32)) for name in (*lookups, *_NUMBERS)
-        }
+        names = (*lookups, "number", "tokens", "row", *_CHECKSUM_TYPES)
+        columns = {name: np.empty(pages, _CHECKSUM_TYPES.get(name, np.int32)) for name in names}
         start = 0
-        for batch in map(_stored, scan_table(store, ledger, list(columns))):
+        for batch in self._scan(names):
             for name, column in columns.items():
                 values = positions(batch[name], lookups[name]) if name in lookups else batch[name].to_numpy()
                 column[start : start + len(batch)] = values
@@ -65,18 +57,13 @@ class PageIndex:
     @cached_property
     def _tiles(self) -> tuple[NDArray[np.int16], NDArray[np.int64], NDArray[np.int16]]:
         counts, lengths, widths = [], [np.zeros(1, np.int32)], []
-        for batch in map(
-            _stored, scan_table(self._store, self._ledger, ["row", "tile_counts", "tile_columns"])
-        ):
+        for batch in self._scan(["row", "tile_counts", "tile_columns"]):
             counts.append(batch["tile_counts"].flatten().to_numpy())
             lengths.append(batch["tile_counts"].value_lengths().to_numpy())
             widths.append(batch["tile_columns"].to_numpy())
-        return (
-            np.concatenate(counts),
-            np.cumsum(np.concatenate(lengths), dtype=np.int64),
-            np.concatenate(widths),
-        )
+        ends = np.cumsum(np.concatenate(lengths), dtype=np.int64)
+        return np.concatenate(counts), ends, np.concatenate(widths)
 
-
-def _stored(batch: pa.RecordBatch) -> pa.RecordBatch:
-    return batch.filter(batch["row"].is_valid())
+    def _scan(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        """The ledger's rows of stored pages."""
+        return (b.filter(b["row"].is_valid()) for b in scan_table(self._store, self._ledger, list(columns)))

@@ -17,21 +17,19 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from maple_data.dataset.errors import DamagedDataset, DatasetError
+from maple_data.dataset.format.manifest import read_published
+from maple_data.dataset.format.shards import REPAIR, ShardReader, ShardRows
+from maple_data.dataset.format.stored_vae import load_stored_vae
+from maple_data.dataset.format.tables import FAILED, FILES, PRIMARY, SHARDS, FileRecord, Shard, scan_table
 from maple_data.dataset.index import PageIndex
-from maple_data.dataset.manifest import read_published
+from maple_data.dataset.layout import INPUTS
 from maple_data.dataset.page import Page, page_checksum, text_checksum
-from maple_data.dataset.parquet_shard import ParquetShard
-from maple_data.dataset.shards import REPAIR, open_shard, stored_path
-from maple_data.dataset.store import WORK, LocalStore, Store, open_store
-from maple_data.dataset.stored_vae import load_stored_vae
-from maple_data.dataset.tables import FAILED, FILES, PRIMARY, SHARDS, Shard, scan_table
-from maple_data.dataset.zarr_shard import ZarrShard
+from maple_data.dataset.storage import LocalStore, Store, open_store
 from maple_data.vae import Vae, decode_page
 
 if TYPE_CHECKING:
     from PIL import Image
 
-INPUTS = f"{WORK}/inputs.json"
 # A Parquet footer takes a few megabytes in memory, and a zarr shard's offsets a tenth of one.
 _OPEN_SHARDS = {"zarr": 1024, "hf": 64}
 
@@ -42,7 +40,7 @@ class Dataset:
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.store = open_store(location)
         self.manifest, self._tables = read_published(self.store)
-        self._open: dict[int, ZarrShard | ParquetShard] = {}
+        self._open: dict[int, ShardReader] = {}
 
     @property
     def location(self) -> str:
@@ -66,6 +64,7 @@ class Dataset:
 
     @property
     def has_images(self) -> bool:
+        """Whether pages hold their rendered image."""
         return self.manifest.settings.images
 
     @cached_property
@@ -75,6 +74,7 @@ class Dataset:
 
     @cached_property
     def index(self) -> PageIndex:
+        """Each page's document, number and length, without reading latents."""
         doc_ids, shards = self._documents["doc_id"].to_pylist(), self._shards["name"].to_pylist()
         return PageIndex(self.store, self._tables.ledger, len(self), doc_ids, shards)
 
@@ -143,7 +143,12 @@ class Dataset:
         return scan_table(self.store, self._tables.files)
 
     def shards(self) -> list[Shard]:
+        """The record of each shard."""
         return [Shard.from_dict(row) for row in self._shards.to_pylist()]
+
+    def read_shard(self, shard: Shard) -> list[Page]:
+        """All the pages of one of `shards()`, in its order."""
+        return ShardRows(shard, range(shard.rows), self._records).read(self.store, self.manifest)
 
     def inputs(self) -> list[str]:
         """The local folders that builds on this machine read PDFs from, latest first."""
@@ -160,6 +165,10 @@ class Dataset:
         files = pa.Table.from_batches(self.files(), FILES)
         primary = files.filter(pc.equal(files["status"], PRIMARY))
         return primary.select(["doc_id", "source", "metadata"]).sort_by("doc_id")
+
+    @cached_property
+    def _records(self) -> dict[str, FileRecord]:
+        return {row["doc_id"]: FileRecord(pages=0, **row) for row in self._documents.to_pylist()}
 
     @cached_property
     def _document_rows(self) -> NDArray[np.int32]:
@@ -182,30 +191,27 @@ class Dataset:
         return text
 
     @contextlib.contextmanager
-    def _reading(self, at: int) -> Iterator[tuple[ZarrShard | ParquetShard, int]]:
-        number, format = int(self.index.shard[at]), self.manifest.format
+    def _reading(self, at: int) -> Iterator[tuple[ShardReader, int]]:
+        number = int(self.index.shard[at])
         try:
-            shard = self._open.pop(number, None) or open_shard(
-                self.store, format, Shard.from_dict(self._shards.slice(number, 1).to_pylist()[0])
+            shard = self._open.pop(number, None) or ShardReader(
+                self.store, self.manifest, Shard.from_dict(self._shards.slice(number, 1).to_pylist()[0])
             )
             yield shard, int(self.index.row[at])
         except DatasetError:
             raise
         except Exception as error:  # Damaged bytes can trip a decoder in any way.
-            path = stored_path(self.shards()[number], format)
+            path = self.shards()[number].files[-1].name.removesuffix("/zarr.json")
             missing = isinstance(error, FileNotFoundError)
             state = "missing, or a build has since replaced it" if missing else f"damaged ({error})"
             raise DamagedDataset(f"The shard {path} in {self.location} is {state}. {REPAIR}") from error
         self._open[number] = shard
-        if len(self._open) > _OPEN_SHARDS[format]:
+        if len(self._open) > _OPEN_SHARDS[self.manifest.format]:
             self._open.pop(next(iter(self._open)), None)
 
 
 def read_inputs(store: Store) -> list[str]:
-    if isinstance(store, LocalStore):
-        with contextlib.suppress(FileNotFoundError, ValueError):
-            return list(json.loads(store.read(INPUTS)))
-    return []
+    return store.read_list(INPUTS) if isinstance(store, LocalStore) else []
 
 
 def open_dataset(location: str | os.PathLike[str]) -> Dataset:

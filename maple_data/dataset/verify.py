@@ -5,18 +5,19 @@ import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 
 from maple_core.terminal import progress
-from maple_data.dataset.draft import SUSPECTS, shard_damage
-from maple_data.dataset.errors import DamagedDataset, DatasetError
-from maple_data.dataset.manifest import read_published
-from maple_data.dataset.store import open_store
-from maple_data.dataset.tables import read_shards_table
+from maple_data.dataset.errors import DatasetError
+from maple_data.dataset.format.manifest import read_published
+from maple_data.dataset.format.tables import read_shards_table
+from maple_data.dataset.layout import DAMAGED_SHARDS
+from maple_data.dataset.storage import open_store
 
 
 @dataclass(frozen=True)
 class Verification:
+    """What `verify` found. `problems` has a sentence for each damaged file."""
+
     shards: int
     pages: int
     damaged_pages: int
@@ -33,14 +34,9 @@ def verify(location: str | os.PathLike[str]) -> Verification:
     """Read the whole dataset. Damaged shards are noted in it, so that the next build redoes them."""
     store = open_store(location)
     manifest, tables = read_published(store)
-    problems, repairs = [], []
-    lost = []
-    for file in (tables.files, tables.ledger, tables.shards, *manifest.vae.files):
-        try:
-            store.read_checked(file)
-        except DamagedDataset as error:
-            problems.append(str(error))
-            lost.append(file)
+    files = (tables.files, tables.ledger, tables.shards, *manifest.vae.files)
+    lost = {file: problem for file in files for problem in store.problems([file])}
+    problems, repairs = list(lost.values()), []
     if lost:
         names = ", ".join(file.name for file in lost)
         repairs.append(f"To repair it, restore {names} from a copy, or build into a new folder.")
@@ -51,7 +47,7 @@ def verify(location: str | os.PathLike[str]) -> Verification:
         ThreadPoolExecutor(4) as threads,
         progress("Verifying", sum(s.rows for s in shards), "pages") as meter,
     ):
-        for shard, damage in zip(shards, threads.map(partial(shard_damage, store), shards), strict=True):
+        for shard, damage in zip(shards, threads.map(store.problems, (s.files for s in shards)), strict=True):
             meter.advance(shard.rows)
             problems += damage
             if damage:
@@ -59,8 +55,8 @@ def verify(location: str | os.PathLike[str]) -> Verification:
     pages = sum(shard.rows for shard in damaged)
     if damaged:
         repair = "To repair the shards, restore those files from a copy"
-        with contextlib.suppress(DatasetError):  # Read-only.
-            store.write(SUSPECTS, json.dumps([shard.name for shard in damaged]).encode())
+        with contextlib.suppress(DatasetError, OSError):  # It may be read-only.
+            store.write(DAMAGED_SHARDS, json.dumps([shard.name for shard in damaged]).encode())
             repair += (
                 f", or run `maple-data build` again with the same --pdfs and --out: it redoes {pages:,} pages"
             )

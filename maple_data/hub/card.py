@@ -7,9 +7,9 @@ from typing import Any
 
 import yaml
 
-from maple_data.dataset.card import card_header, card_text, render_card
-from maple_data.dataset.manifest import Manifest
-from maple_data.dataset.tables import Shard
+from maple_data.dataset.format.card import card_header, card_text, render_card
+from maple_data.dataset.format.manifest import Manifest
+from maple_data.dataset.format.tables import Shard
 
 _MARKER = "<!-- `maple-data push` rewrites all above this line, and keeps what you write below it. -->"
 _HEADER = re.compile(r"\s*---\r?\n(.*?)^---[ \t]*\r?$", re.DOTALL | re.MULTILINE)
@@ -40,7 +40,7 @@ def hub_card(
     leftovers: Collection[str] = (),
 ) -> str:
     """`leftovers` are files that are no part of the dataset but will still be there."""
-    header = card_header(manifest, shards, untidy={dirname(path) for path in leftovers})
+    header = card_header(manifest, shards, mixed={dirname(path) for path in leftovers})
     return _merged(previous, header, card_text(manifest, name), license)
 
 

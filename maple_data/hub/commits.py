@@ -1,11 +1,11 @@
-"""Dealing uploads and deletions into commits, of which exactly one changes what readers see."""
+"""Grouping uploads and deletions into commits, of which exactly one changes what readers see."""
 
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
-from maple_data.dataset.card import CARD
+from maple_data.dataset.layout import CARD
 from maple_data.hub.repository import Operation, Repository
 
 FILES_PER_COMMIT = 100

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 
 from maple_data.dataset import DamagedDataset, Dataset, DatasetError
-from maple_data.dataset.card import CARD
-from maple_data.dataset.hub_store import HubStore
-from maple_data.dataset.manifest import MANIFEST, Manifest, parse_manifest
-from maple_data.dataset.tables import PRIMARY, Shard, read_shards_table, scan_table
+from maple_data.dataset.format.manifest import Manifest, parse_manifest
+from maple_data.dataset.format.tables import PRIMARY, Shard, read_shards_table, scan_table
+from maple_data.dataset.layout import CARD, MANIFEST
+from maple_data.dataset.storage.hub_store import HubStore
 from maple_data.hub.card import is_generated, split_card
 from maple_data.hub.errors import HubError
 from maple_data.hub.repository import Repository

@@ -13,11 +13,10 @@ from huggingface_hub.utils import disable_progress_bars, httpx, validate_repo_id
 from maple_core.errors import UsageError
 from maple_core.terminal import progress
 from maple_data.dataset import DamagedDataset, Dataset, verify
-from maple_data.dataset.card import CARD
-from maple_data.dataset.hub_retry import describe, status_of
-from maple_data.dataset.manifest import MANIFEST
-from maple_data.dataset.store import StoredFile
-from maple_data.dataset.tables import Shard
+from maple_data.dataset.format.tables import Shard
+from maple_data.dataset.layout import CARD, MANIFEST
+from maple_data.dataset.storage import StoredFile
+from maple_data.dataset.storage.hub_errors import describe, status_of
 from maple_data.hub import export
 from maple_data.hub.card import hub_card, split_card, unfinished_card
 from maple_data.hub.commits import Commits
@@ -64,7 +63,7 @@ def push(
             logger.warning(
                 "There is no token, so this takes the repository to be new without asking the hub."
             )
-        published = _admit(repository, local, public, replace)
+        published = _check_target(repository, local, public, replace)
         if not dry_run:
             if repository.exists:
                 repository.check_writable()
@@ -75,7 +74,7 @@ def push(
         if not dry_run and not repository.exists:
             repository.create(public)
             # It may have been made meanwhile, or have been hidden from a first look.
-            published = _admit(repository, local, public, replace)
+            published = _check_target(repository, local, public, replace)
         return _transfer(repository, local, published, public, license, dry_run)
 
 
@@ -88,7 +87,7 @@ def _checked_name(repo_id: str) -> str:
     raise UsageError(f"'{repo_id}' is not a repository's name. Give user/name or organisation/name.")
 
 
-def _admit(repository: Repository, local: Dataset, public: bool, replace: bool) -> Published:
+def _check_target(repository: Repository, local: Dataset, public: bool, replace: bool) -> Published:
     published = read_published(repository, local, replace)
     if repository.public and not public:
         raise HubError(

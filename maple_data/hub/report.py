@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from posixpath import dirname
 from typing import Any
 
-from maple_core.terminal import byte_size
+from maple_core.terminal import byte_size, counted
 from maple_data.hub.commits import FILES_PER_COMMIT
 
 
@@ -49,12 +49,12 @@ class PushReport:
     def __str__(self) -> str:
         uploaded, deleted = ("Would upload", "delete") if self.dry_run else ("Uploaded", "deleted")
         change = (
-            f"{uploaded} {self.uploaded_files:,} files ({byte_size(self.uploaded_bytes)}) and {deleted}"
-            f" {self.deleted_files:,}, in {self.commits:,} commit{'s' * (self.commits != 1)}."
+            f"{uploaded} {counted(self.uploaded_files, 'file')} ({byte_size(self.uploaded_bytes)}) and"
+            f" {deleted} {self.deleted_files:,}, in {counted(self.commits, 'commit')}."
         )
         lines = [
-            f"{self.url} ({'public' if self.public else 'private'}): {self.pages:,} pages in {self.files:,}"
-            f" files, {byte_size(self.bytes)}.",
+            f"{self.url} ({'public' if self.public else 'private'}): {counted(self.pages, 'page')} in"
+            f" {self.files:,} files, {byte_size(self.bytes)}.",
             change if self.commits else "Already up to date.",
         ]
         if self.dry_run:

@@ -7,8 +7,8 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, DatasetCa
 from huggingface_hub.errors import RemoteEntryNotFoundError, RepositoryNotFoundError
 
 from maple_core.errors import UsageError
-from maple_data.dataset.hub_retry import status_of, with_retries
-from maple_data.dataset.store import StoredFile
+from maple_data.dataset.storage import StoredFile
+from maple_data.dataset.storage.hub_errors import retry_hub, status_of
 from maple_data.hub.errors import HubError
 
 Operation = CommitOperationAdd | CommitOperationDelete
@@ -31,11 +31,11 @@ class Repository:
 
     def read(self) -> None:
         try:
-            info = with_retries(lambda: self._api.dataset_info(self.name, timeout=60))
+            info = retry_hub(lambda: self._api.dataset_info(self.name, timeout=60))
         except RepositoryNotFoundError:
             return
         self.exists, self.public, self.head = True, info.private is False, info.sha
-        self.files = with_retries(lambda: self._list(self.head))
+        self.files = retry_hub(lambda: self._list(self.head))
 
     def _list(self, revision: str | None) -> dict[str, RepoFile]:
         entries = self._api.list_repo_tree(self.name, recursive=True, revision=revision, repo_type="dataset")
@@ -62,13 +62,13 @@ class Repository:
         return not entry.lfs or entry.lfs.sha256 == file.sha256
 
     def create(self, public: bool) -> None:
-        with_retries(
+        retry_hub(
             lambda: self._api.create_repo(self.name, repo_type="dataset", private=not public, exist_ok=True)
         )
         self.read()
 
     def make_public(self) -> None:
-        with_retries(lambda: self._api.update_repo_settings(self.name, repo_type="dataset", private=False))
+        retry_hub(lambda: self._api.update_repo_settings(self.name, repo_type="dataset", private=False))
         self.public = True
 
     def check_writable(self) -> None:
@@ -77,7 +77,7 @@ class Repository:
 
     def check_card(self, card: str) -> None:
         try:
-            with_retries(DatasetCard(card).validate)
+            retry_hub(DatasetCard(card).validate)
         except ValueError as error:
             raise UsageError(
                 f"The hub refuses the card's header: {error}. Give --license as one of the hub's"
@@ -86,7 +86,7 @@ class Repository:
 
     def upload(self, additions: Sequence[CommitOperationAdd]) -> None:
         """Send large files' bytes, and free them. No reader sees them until they are committed."""
-        with_retries(
+        retry_hub(
             lambda: self._api.preupload_lfs_files(self.name, additions, repo_type="dataset"), _UPLOAD_ATTEMPTS
         )
 
@@ -105,11 +105,11 @@ class Repository:
             return str(info.oid)
 
         try:
-            self.head = with_retries(attempt)
+            self.head = retry_hub(attempt)
         except Exception as error:
             if status_of(error) != 412:
                 raise
-            self.head = with_retries(lambda: self._landed(operations))
+            self.head = retry_hub(lambda: self._landed(operations))
             if self.head is None:
                 raise HubError(
                     f"Someone else changed {self.name} during this push. If no other push is running,"

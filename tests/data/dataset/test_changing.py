@@ -9,7 +9,7 @@ from PIL import Image
 from maple_core.errors import UsageError
 from maple_data import open_dataset
 from maple_data.dataset import DatasetError, convert, remove, verify, write_dataset
-from tests.pages import drops, ledger, random_pages, rows
+from tests.pages import content, drops, ledger, random_pages, rows
 from tests.programs import maple_data
 
 PAGES = random_pages(10, images=True)
@@ -110,8 +110,25 @@ def test_a_folder_that_is_not_a_dataset_is_never_written_to(tmp_path, name):
         ({"pos_2d": PAGES[1].pos_2d[::-1]}, "raster"),
         ({"latents": PAGES[1].latents * np.nan}, "finite"),
         ({"latents": PAGES[1].latents[:, :3]}, "shape"),
+        ({"background": np.zeros((32, 50, 3), np.uint8)}, "whole tiles"),
+        ({"background": PAGES[1].background / 255}, "RGB"),
+        ({"metadata": {"licence": "CC0"}}, "other metadata"),
+        ({"source": "other.pdf"}, "doc_id of folder/doc 0.pdf"),
+        ({"doc_id": "new", "metadata": {"text": "mine"}}, "Parquet column"),
+        ({"doc_id": "new", "metadata": {"tags": {"a"}}}, "JSON"),
+        ({"number": -1}, "number from 0"),
+        ({"png": None}, "image"),
     ],
 )
 def test_pages_that_break_the_format_are_refused(tmp_path, change, message):
     with pytest.raises(DatasetError, match=message):
-        write_dataset([PAGES[0], dataclasses.replace(PAGES[1], **change)], tmp_path / "d")
+        write_dataset([PAGES[0], dataclasses.replace(PAGES[1], **change)], tmp_path / "d", format="hf")
+
+
+@pytest.mark.parametrize("format", ["zarr", "hf"])
+def test_a_failed_write_leaves_a_folder_that_can_be_written_again(tmp_path, format):
+    with pytest.raises(DatasetError, match="twice"):
+        write_dataset([*PAGES, PAGES[0]], tmp_path / "d", shard_pages=3)
+    write_dataset(PAGES[:2], tmp_path / "d", format=format)
+    assert rows(tmp_path / "d") == [content(page) for page in PAGES[:2]]
+    assert len(list(tmp_path.glob("d/data/*/*"))) == 1

@@ -5,8 +5,8 @@ import time
 import pytest
 
 from maple_data.dataset import DatasetError
-from maple_data.dataset.lease import Lease
-from maple_data.dataset.store import open_store
+from maple_data.dataset.storage import open_store
+from maple_data.dataset.writing.lease import Lease
 
 
 def foreign_lease(store, seconds):

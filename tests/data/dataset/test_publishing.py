@@ -2,11 +2,10 @@ import itertools
 import shutil
 
 from maple_data.dataset import verify, write_dataset
-from maple_data.dataset.draft import Draft, hold
-from maple_data.dataset.publish import publish
-from maple_data.dataset.shards import write_shard, written_row
-from maple_data.dataset.store import LocalStore
-from maple_data.dataset.tables import FileRecord
+from maple_data.dataset.format.shards import write_shard, written_row
+from maple_data.dataset.format.tables import FileRecord
+from maple_data.dataset.storage import LocalStore
+from maple_data.dataset.writing.transaction import Transaction, open_transaction
 from tests.pages import content, random_pages, rows
 
 
@@ -38,19 +37,19 @@ class DyingStore(LocalStore):
 def test_a_death_at_any_point_of_publishing_leaves_the_old_dataset_or_the_new(tmp_path):
     pages = random_pages(12)
     write_dataset(pages[:8], tmp_path / "start", format="hf")
-    with hold(tmp_path / "start") as (store, lease, manifest):
-        shard = write_shard(store, manifest, pages[8:])
+    with open_transaction(tmp_path / "start") as transaction:
+        shard = write_shard(transaction.store, transaction.manifest, pages[8:])
         receipt = [written_row(page, bytes(16), 16, shard.name, n) for n, page in enumerate(pages[8:])]
-        Draft(store, lease, manifest).journal.commit_pages(receipt, shard)
+        transaction.commit_pages(receipt, shard)
     last = pages[-1]
     added = FileRecord(last.source, last.doc_id, 4, metadata='{"licence": "MIT", "year": 2002}')
     old, new = [content(page) for page in pages[:8]], [content(page) for page in pages[4:]]
 
     def replace_first_document(out, changes):
-        with hold(out) as (_, lease, manifest):
-            draft = Draft(DyingStore(str(out), changes), lease, manifest)
-            draft.files = [file for file in draft.files if file.doc_id == pages[4].doc_id] + [added]
-            publish(draft)
+        with open_transaction(out) as held:
+            dying = Transaction(DyingStore(str(out), changes), held.lease, held.existing)
+            dying.files = [file for file in dying.files if file.doc_id == pages[4].doc_id] + [added]
+            dying.publish()
 
     seen = []
     for changes in itertools.count():

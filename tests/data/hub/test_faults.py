@@ -4,7 +4,8 @@ import sys
 import pytest
 
 from maple_data import open_dataset
-from maple_data.dataset import DatasetError, card, remove
+from maple_data.dataset import DatasetError, remove
+from maple_data.dataset.format import card
 from maple_data.hub import HubError, commits, export, push
 from tests.data.hub.repositories import REPO, URL, contents, header, rows, rows_by_card, shard_files
 from tests.stand_in_hub import SIGNATURE

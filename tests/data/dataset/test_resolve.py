@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from maple_data.dataset.settle import DUPLICATE, WRITTEN, Keys, settle
+from maple_data.dataset.writing.resolve import DUPLICATE, WRITTEN, LedgerKeys, choose_rows
 
 small = st.integers(0, 2)
 # Document (-1 has gone), page number, state, from a receipt, and the two halves of the pixel hash.
@@ -21,8 +21,8 @@ def reference(rows):
     for row in sorted(best.values(), key=lambda row: (row[3], row[:2])):
         if row[2] == WRITTEN:
             survivors.setdefault(row[4:], row)
-    stands = {row for row in best.values() if row[2] != DUPLICATE or row[4:] in survivors}
-    return stands, {row for row in stands if row[2] == WRITTEN} - set(survivors.values())
+    kept = {row for row in best.values() if row[2] != DUPLICATE or row[4:] in survivors}
+    return kept, {row for row in kept if row[2] == WRITTEN} - set(survivors.values())
 
 
 @settings(derandomize=True, max_examples=300, deadline=None, database=None)
@@ -30,7 +30,6 @@ def reference(rows):
 def test_each_page_has_one_row_and_each_picture_one_survivor(rows):
     table = np.array(rows, np.int64).reshape(-1, 6)
     doc, number, state, fresh = table.T[:4]
-    keys = Keys(doc, number, state, fresh > 0, table[:, 4:].astype(np.uint64), doc, number)
-    outcome = settle(keys, deduplicate=True)
-    chosen = [{rows[n] for n in np.flatnonzero(mask)} for mask in (outcome.stands, outcome.demoted)]
+    keys = LedgerKeys(doc, number, state, fresh > 0, table[:, 4:].astype(np.uint64), doc, number)
+    chosen = [{rows[n] for n in np.flatnonzero(mask)} for mask in choose_rows(keys, deduplicate=True)]
     assert tuple(chosen) == reference(rows)

@@ -8,9 +8,9 @@ from huggingface_hub import errors, hf_hub_download
 from huggingface_hub.utils import disable_progress_bars, httpx
 
 from maple_data.dataset.errors import DatasetError
-from maple_data.dataset.hub_retry import describe, status_of, with_retries
-from maple_data.dataset.manifest import MANIFEST
-from maple_data.dataset.store import Store
+from maple_data.dataset.layout import MANIFEST
+from maple_data.dataset.storage.hub_errors import describe, retry_hub, status_of
+from maple_data.dataset.storage.store import Store
 
 _URL = re.compile(r"hf://datasets/(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>.+?))?/?")
 # The client already tries a download six times.
@@ -50,7 +50,7 @@ class HubStore(Store):
         try:
             # A bar for each shard would break into the trainer's own.
             with disable_progress_bars("huggingface_hub"):
-                return Path(with_retries(download, _ATTEMPTS))
+                return Path(retry_hub(download, _ATTEMPTS))
         except errors.RemoteEntryNotFoundError:
             raise FileNotFoundError(name) from None
         except errors.RevisionNotFoundError as error:

@@ -11,12 +11,21 @@ from typing import Any
 import pyarrow as pa
 import xxhash
 
-from maple_data.dataset.store import WORK, Store
-from maple_data.dataset.tables import FILES, LEDGER, FileRecord, Shard, file_batches, file_records, to_batches
+from maple_data.dataset.format.tables import (
+    FILES,
+    LEDGER,
+    FileRecord,
+    Shard,
+    file_batches,
+    file_records,
+    to_batches,
+)
+from maple_data.dataset.layout import WORK
+from maple_data.dataset.storage import Store
 
 logger = logging.getLogger(__name__)
 
-PREFIX = f"{WORK}/journal-"
+JOURNAL_PREFIX = f"{WORK}/journal-"
 _READ_TOGETHER = 64
 
 
@@ -24,7 +33,8 @@ class Journal:
     """Each receipt is an Arrow stream behind a 16-byte hash. A damaged one only means work done again."""
 
     def __init__(self, store: Store, name: str) -> None:
-        self._store, self.folder = store, PREFIX + name
+        self._store, self.folder = store, JOURNAL_PREFIX + name
+        self._shards: list[Shard] | None = None
 
     def commit_files(self, records: Sequence[FileRecord]) -> None:
         """Record files that have been hashed and counted."""
@@ -35,6 +45,8 @@ class Journal:
         schema = LEDGER.with_metadata({"shard": json.dumps(dataclasses.asdict(shard))}) if shard else LEDGER
         name = f"pages-{rows[0]['doc_id'][:16]}-{rows[0]['number']:09}-{secrets.token_hex(4)}"
         self._write(name, schema, to_batches(rows, LEDGER))
+        if shard and self._shards is not None:
+            self._shards.append(shard)
 
     def is_empty(self) -> bool:
         return not self._store.entries(self.folder)
@@ -43,8 +55,10 @@ class Journal:
         return file_records(batch for table in self._read("files-") for batch in table.to_batches())
 
     def shards(self) -> list[Shard]:
-        found = (table.schema.metadata for table in self._read("pages-"))
-        return [Shard.from_dict(json.loads(metadata[b"shard"])) for metadata in found if metadata]
+        if self._shards is None:
+            found = (table.schema.metadata for table in self._read("pages-"))
+            self._shards = [Shard.from_dict(json.loads(metadata[b"shard"])) for metadata in found if metadata]
+        return self._shards
 
     def ledger(self) -> Iterator[pa.RecordBatch]:
         for table in self._read("pages-"):

@@ -8,47 +8,35 @@ from typing import Any
 import yaml
 
 from maple_core.terminal import byte_size
-from maple_data.dataset.manifest import Manifest
-from maple_data.dataset.tables import Shard
+from maple_data.dataset.format.fields import stored_fields
+from maple_data.dataset.format.manifest import Manifest
+from maple_data.dataset.format.tables import Shard
 
-CARD = "README.md"
 LISTED_SHARDS = 1000
 """Up to this many shards are named one by one. Past it the header would be too long, and names folders."""
 
 _SIZES = ("n<1K", "1K<n<10K", "10K<n<100K", "100K<n<1M", "1M<n<10M", "10M<n<100M", "100M<n<1B")
-_COLUMNS = {
-    "latents": "float16, flat: reshape to [cells, {channels}]",
-    "pos_1d": "0, 1, ... for the cells, in raster order over the page",
-    "pos_2d": "row and column of each cell",
-    "grid": "rows and columns of {cell} px cells in the padded page",
-    "size": "width and height of the page in pixels",
-    "background": "uint8, flat: reshape to [rows, columns, 3], the mean colour of each dropped cell",
-    "text": "the PDF's text layer, which loses mathematics",
-    "source": "the PDF's path within the input",
-    "number": "the page number, from 0",
-    "doc_id": "the SHA-256 of the PDF",
-}
 
 
 def dataset_card(manifest: Manifest, shards: Sequence[Shard]) -> str:
-    """The card of a dataset in a folder. It names every shard, since a build's lie beside them."""
+    """The card of a dataset in a folder. It lists each shard, since unpublished ones share their folders."""
     folders = {dirname(shard.files[0].name) for shard in shards}
-    return render_card(card_header(manifest, shards, untidy=folders), card_text(manifest))
+    return render_card(card_header(manifest, shards, mixed=folders), card_text(manifest))
 
 
 def render_card(header: dict[str, Any], text: str) -> str:
     return f"---\n{yaml.safe_dump(header, allow_unicode=True)}---\n\n{text}\n"
 
 
-def card_header(manifest: Manifest, shards: Sequence[Shard], untidy: Collection[str] = ()) -> dict[str, Any]:
-    """`untidy` folders also hold files that are no part of the dataset, so no pattern may stand for them."""
+def card_header(manifest: Manifest, shards: Sequence[Shard], mixed: Collection[str] = ()) -> dict[str, Any]:
+    """`mixed` folders also hold files that are not in the dataset, so their shards are listed by name."""
     magnitude = min(max(len(str(manifest.summary.written)) - 3, 0), len(_SIZES) - 1)
     header: dict[str, Any] = {"tags": ["maple", "visual-pretraining"], "size_categories": [_SIZES[magnitude]]}
     if manifest.format == "hf":
         paths = [shard.files[0].name for shard in shards]
         if len(paths) > LISTED_SHARDS:
             paths = sorted(
-                {path if dirname(path) in untidy else f"{dirname(path)}/*.parquet" for path in paths}
+                {path if dirname(path) in mixed else f"{dirname(path)}/*.parquet" for path in paths}
             )
         header["configs"] = [{"config_name": "default", "data_files": [{"split": "train", "path": paths}]}]
     return header
@@ -103,10 +91,7 @@ print(page["source"], page["number"], latents.shape, page["text"][:80])
 
 
 def _columns(manifest: Manifest) -> dict[str, str]:
-    vae = manifest.vae
-    columns = {name: text.format(channels=vae.channels, cell=vae.cell) for name, text in _COLUMNS.items()}
-    if manifest.settings.images:
-        columns["image"] = "the rendered page, lossless"
+    columns = {field.name: field.description for field in stored_fields(manifest)}
     # Users name these, and their names must not become Markdown.
     for name, kind in manifest.metadata_columns.items():
         columns[re.sub(r"[`|\s]", " ", name)] = f"{kind}, metadata of the PDF"

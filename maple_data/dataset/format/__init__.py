@@ -1,0 +1,1 @@
+"""What the stored bytes mean: the manifest, the tables, and shards in either container."""

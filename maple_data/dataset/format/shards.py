@@ -1,0 +1,130 @@
+"""Shards in either container: writing, reading and rewriting them."""
+
+import dataclasses
+import hashlib
+import json
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from posixpath import dirname
+from typing import Any
+
+import numpy as np
+
+from maple_data.dataset.errors import DamagedDataset, DatasetError
+from maple_data.dataset.format.fields import page_from_values, stored_fields
+from maple_data.dataset.format.manifest import Manifest
+from maple_data.dataset.format.parquet_shard import ParquetShard, encode_parquet
+from maple_data.dataset.format.tables import WRITTEN, FileRecord, Shard
+from maple_data.dataset.format.zarr_shard import ZarrShard, encode_zarr
+from maple_data.dataset.page import Page, page_checksum, text_checksum
+from maple_data.dataset.storage import Store
+from maple_data.vae import TILE
+
+REPAIR = "Run `maple-data verify` on the dataset: it lists the damage and how to repair it."
+
+
+def labels_digest(manifest: Manifest, documents: Iterable[FileRecord]) -> str:
+    """A hash of the documents' sources and metadata. A Parquet shard is out of date when it changes."""
+    labels = {(record.doc_id, record.source, record.metadata) for record in documents}
+    content = json.dumps([sorted(manifest.metadata_columns.items()), sorted(labels)])
+    return hashlib.sha256(content.encode()).hexdigest()[:16]
+
+
+def file_record(page: Page) -> FileRecord:
+    """The record of the page's file, as if the file ended with this page."""
+    try:
+        metadata = json.dumps(page.metadata, sort_keys=True)
+    except TypeError as error:
+        raise DatasetError(f"The metadata of {page.source} is not JSON: {error}.") from None
+    return FileRecord(page.source, page.doc_id, page.number + 1, metadata=metadata)
+
+
+def write_shard(store: Store, manifest: Manifest, pages: Sequence[Page], name: str | None = None) -> Shard:
+    """Write `pages` under a fresh name. They belong to no dataset until the shard is committed."""
+    name = name or secrets.token_hex(10)
+    path = f"data/{name[0]}/{name}"  # Over 16 folders, to keep each listing short.
+    if manifest.format == "zarr":
+        files = tuple(store.write(f"{path}.zarr/{part}", data) for part, data in encode_zarr(pages, manifest))
+    else:
+        files = (store.write(f"{path}.parquet", encode_parquet(pages, manifest)),)
+    sums, squares = np.zeros((2, manifest.vae.channels))
+    for page in pages:
+        values = page.latents.astype(np.float32)
+        sums += np.ones(len(values), np.float32) @ values
+        squares += np.einsum("ld,ld->d", values, values)
+    return Shard(
+        name=name,
+        rows=len(pages),
+        tokens=sum(len(page.latents) for page in pages),
+        first=f"{pages[0].doc_id} {pages[0].number:09}",
+        labels=labels_digest(manifest, map(file_record, pages)),
+        files=files,
+        sums=tuple(sums.tolist()),
+        squares=tuple(squares.tolist()),
+    )
+
+
+def written_row(page: Page, pixel_hash: bytes, cell: int, shard: str, row: int) -> dict[str, Any]:
+    """The ledger's row for a stored page."""
+    side = TILE // cell
+    rows, columns = (-(-cells // side) for cells in page.grid)
+    tiles = page.pos_2d[:, 0] // side * columns + page.pos_2d[:, 1] // side
+    return {
+        "doc_id": page.doc_id,
+        "number": page.number,
+        "status": WRITTEN,
+        "pixel_hash": pixel_hash,
+        "tokens": len(page.latents),
+        "shard": shard,
+        "row": row,
+        "tile_columns": columns,
+        "tile_counts": np.bincount(tiles, minlength=rows * columns).tolist(),
+        "characters": len(page.text),
+        "checksum": page_checksum(page),
+        "text_checksum": text_checksum(page.text),
+    }
+
+
+class ShardReader:
+    """Reads single pages, and checks nothing."""
+
+    def __init__(self, store: Store, manifest: Manifest, shard: Shard) -> None:
+        self._fields = {field.name: field for field in stored_fields(manifest) if not field.derived}
+        path = shard.files[-1].name  # A zarr group's last file is its zarr.json.
+        is_zarr = manifest.format == "zarr"
+        self._container = (
+            ZarrShard(store, dirname(path), shard.files) if is_zarr else ParquetShard(store, path)
+        )
+
+    def page(self, row: int) -> Page:
+        """The page without its source and metadata, which the files table holds."""
+        return page_from_values(self._container.read(row, list(self._fields.values())))
+
+    def text(self, row: int) -> str:
+        return str(self._container.read(row, [self._fields["text"]])["text"])
+
+
+@dataclass(frozen=True)
+class ShardRows:
+    """Some rows of a shard, and the files that now give those pages their source and metadata."""
+
+    shard: Shard
+    rows: Sequence[int]
+    documents: Mapping[str, FileRecord]
+
+    def read(self, store: Store, manifest: Manifest) -> list[Page]:
+        """The pages, after checking every byte of the shard: a copy must not hide damage."""
+        if problems := store.problems(self.shard.files):
+            raise DamagedDataset(f"{problems[0]} {REPAIR}")
+        pages = map(ShardReader(store, manifest, self.shard).page, self.rows)
+        return [with_labels(page, self.documents[page.doc_id]) for page in pages]
+
+
+def with_labels(page: Page, record: FileRecord) -> Page:
+    return dataclasses.replace(page, source=record.source, metadata=json.loads(record.metadata))
+
+
+def rewrite_shard(store: Store, manifest: Manifest, job: ShardRows) -> Shard:
+    """Write the selected pages as a new shard."""
+    return write_shard(store, manifest, job.read(store, manifest))

@@ -1,0 +1,13 @@
+"""The names of the files and folders in a dataset."""
+
+MANIFEST = "manifest.json"
+CARD = "README.md"
+VAE_FOLDER = "vae"
+WORK = ".maple"
+"""The folder of what writers need and readers do not: leases, receipts and the files below."""
+INPUTS = f"{WORK}/inputs.json"
+"""The local folders that builds have read."""
+QUESTIONS = f"{WORK}/questions.json"
+"""The questions given to `--decontaminate`, for later builds."""
+DAMAGED_SHARDS = f"{WORK}/damaged.json"
+"""The shards that `verify` found damaged, for the next build to redo."""

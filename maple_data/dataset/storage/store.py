@@ -1,0 +1,193 @@
+"""The files of one dataset, on a disk or behind an fsspec URL. Names are relative, with `/`."""
+
+import contextlib
+import errno
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import fsspec
+
+from maple_core.atomic import write_atomically
+from maple_data.dataset.errors import DamagedDataset, DatasetError
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    """An immutable file, as recorded when it was written."""
+
+    name: str
+    size: int
+    sha256: str
+
+    @staticmethod
+    def of(name: str, data: bytes) -> "StoredFile":
+        return StoredFile(name, len(data), hashlib.sha256(data).hexdigest())
+
+
+class Store:
+    """Works on any fsspec file system. It never renames, and relies on whole-object writes."""
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+
+    def local_path(self, name: str) -> Path | None:
+        """Where the file can be read on this machine, if it can."""
+        return None
+
+    def _resolve(self, name: str) -> tuple[Any, str]:
+        # Looked up at each use: fsspec keeps one instance a process, which makes forks safe.
+        filesystem, root = fsspec.core.url_to_fs(self.location, use_listings_cache=False)
+        return filesystem, f"{root.rstrip('/')}/{name}".rstrip("/")
+
+    @contextlib.contextmanager
+    def _errors(self, action: str, name: str) -> Iterator[None]:
+        """Missing and existing files keep their usual errors. Each back end has its own for the rest."""
+        try:
+            yield
+        except (FileNotFoundError, FileExistsError, DatasetError):
+            raise
+        except Exception as error:
+            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+                raise DatasetError(
+                    f"The disk that holds {self.location} is full (no space left for {name}). "
+                    "Free some space and run the same command again; finished work is kept."
+                ) from error
+            raise DatasetError(f"Cannot {action} {self.location}/{name}: {error}") from error
+
+    def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes:
+        with self._errors("read", name):
+            if path := self.local_path(name):
+                with path.open("rb") as file:
+                    file.seek(start or 0)
+                    return file.read(-1 if end is None else end - (start or 0))
+            filesystem, key = self._resolve(name)
+            return bytes(filesystem.cat_file(key, start=start, end=end))
+
+    def open(self, name: str) -> IO[bytes]:
+        with self._errors("read", name):
+            if path := self.local_path(name):
+                return path.open("rb")
+            filesystem, key = self._resolve(name)
+            stream: IO[bytes] = filesystem.open(key, "rb", cache_type="none")
+            return stream
+
+    def read_checked(self, file: StoredFile) -> bytes:
+        """The whole file, or DamagedDataset if it is not what was written."""
+        try:
+            data = self.read(file.name)
+        except FileNotFoundError:
+            raise DamagedDataset(f"{file.name} is missing from {self.location}.") from None
+        if len(data) != file.size:
+            state = "truncated" if len(data) < file.size else "too long"
+            raise DamagedDataset(
+                f"{file.name} in {self.location} is {state}: {len(data):,} bytes, not {file.size:,}."
+            )
+        if StoredFile.of(file.name, data) != file:
+            raise DamagedDataset(f"{file.name} in {self.location} is corrupt: its checksum does not match.")
+        return data
+
+    def problems(self, files: Iterable[StoredFile]) -> list[str]:
+        """A sentence about each of these files that is not what was written. It reads every byte."""
+        problems = []
+        for file in files:
+            try:
+                self.read_checked(file)
+            except DamagedDataset as error:
+                problems.append(str(error))
+        return problems
+
+    def read_list(self, name: str) -> list[str]:
+        """A JSON list that writers keep as a hint. It is empty if the file is missing or damaged."""
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            return list(json.loads(self.read(name)))
+        return []
+
+    def write(self, name: str, data: bytes) -> StoredFile:
+        """Write durably. A reader sees the old file or the new one, never a part."""
+        with self._errors("write", name):
+            self._put(name, data)
+        return StoredFile.of(name, data)
+
+    def _put(self, name: str, data: bytes) -> None:
+        filesystem, key = self._resolve(name)
+        filesystem.pipe_file(key, data)
+
+    def create(self, name: str, data: bytes) -> None:
+        """Write a new file, or raise FileExistsError."""
+        with self._errors("write", name):
+            filesystem, key = self._resolve(name)
+            try:
+                filesystem.pipe_file(key, data, mode="create")
+            except OSError:  # Object stores word the refusal in many ways.
+                if filesystem.exists(key):
+                    raise FileExistsError(name) from None
+                raise
+
+    def entries(self, folder: str = "") -> list[str]:
+        """The names directly in `folder`; none if it does not exist."""
+        with self._errors("list", folder), contextlib.suppress(FileNotFoundError):
+            filesystem, key = self._resolve(folder)
+            paths = (path.rstrip("/") for path in filesystem.ls(key, detail=False))
+            return sorted(path.rpartition("/")[2] for path in paths if path != key)
+        return []
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        """Every file under `folder`, at any depth."""
+        with self._errors("list", folder):
+            filesystem, key = self._resolve(folder)
+            found = filesystem.find(key, detail=True)
+            return {folder + path[len(key) :]: info["size"] for path, info in found.items()}
+
+    def delete(self, names: Sequence[str]) -> None:
+        """Files that are already gone are no error."""
+        for name in names:
+            with self._errors("delete", name), contextlib.suppress(FileNotFoundError):
+                self._remove(name)
+
+    def _remove(self, name: str) -> None:
+        filesystem, key = self._resolve(name)
+        filesystem.rm_file(key)
+
+
+class LocalStore(Store):
+    """A folder. Paths are taken as they are: brackets and `::` in them mean nothing."""
+
+    def local_path(self, name: str) -> Path:
+        return Path(self.location, name)
+
+    def _resolve(self, name: str) -> tuple[Any, str]:
+        return fsspec.filesystem("file"), str(self.local_path(name))
+
+    def _put(self, name: str, data: bytes) -> None:
+        write_atomically(self.local_path(name), data)
+
+    def create(self, name: str, data: bytes) -> None:
+        with self._errors("write", name):
+            path = self.local_path(name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("xb") as file:
+                file.write(data)
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        def refuse(error: OSError) -> None:  # fsspec would take a folder that it cannot list for empty.
+            if not isinstance(error, FileNotFoundError):
+                raise DatasetError(f"Cannot list {error.filename}: {error.strerror}.")
+
+        found = {}
+        for parent, _, names in os.walk(self.local_path(folder), onerror=refuse, followlinks=True):
+            prefix = Path(parent).relative_to(self.location).as_posix()
+            for name in names:
+                with contextlib.suppress(FileNotFoundError):
+                    found[f"{prefix}/{name}"] = os.path.getsize(f"{parent}/{name}")
+        return found
+
+    def _remove(self, name: str) -> None:
+        self.local_path(name).unlink()
+        with contextlib.suppress(OSError):  # Stops at the first folder that is not empty.
+            for parent in Path(name).parents[:-2]:
+                self.local_path(str(parent)).rmdir()

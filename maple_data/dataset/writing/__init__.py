@@ -1,0 +1,1 @@
+"""Changing a dataset. Every writer goes through `transaction.open_transaction`."""
