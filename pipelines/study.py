@@ -7,9 +7,10 @@ Four arms get the same steps, batch and schedule; MAPLE's warm-up is extra.
     MAPLE        the PDFs' pages and their text layer      TP        that text layer alone
     MAPLE-blank  one text, typeset and as tokens           TP-blank  that text as tokens alone
 
-Every part keeps what it has done, so the same command carries on wherever it stopped.
+Every step saves its work, so running the same command again resumes.
 """
 
+import copy
 import dataclasses
 import filecmp
 import itertools
@@ -23,9 +24,10 @@ from typing import Annotated, Any
 import typer
 import yaml
 
+from maple_core.atomic import partial_path, sync
 from maple_core.errors import MapleError, UsageError
 from maple_core.settings import apply_overrides, read_yaml, validate
-from maple_core.terminal import JsonFlag, command
+from maple_core.terminal import JsonFlag, command, counted
 from maple_core.textfiles import read_rows
 from maple_data.config import BuildConfig
 from maple_data.dataset import open_dataset
@@ -38,14 +40,14 @@ log = logging.getLogger("maple_train.study")
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 SFT_STARTS = ("base", "TP", "MAPLE")
-PAGES_A_DOCUMENT = 20
+PAGES_PER_DOCUMENT = 20
 
 
 @app.command(help=__doc__.replace("\n\n ", "\n\n\b\n "))
 def study(
     pdfs: Annotated[str, typer.Option(help="A folder, file, glob or URL of PDFs.")],
     model: Annotated[str, typer.Option(help="The base model: a hub id or a folder.")],
-    out: Annotated[Path, typer.Option(help="Where everything goes; the result is report.html.")],
+    out: Annotated[Path, typer.Option(help="The output folder. The result is its report.html.")],
     text: Annotated[
         list[str] | None,
         typer.Option(
@@ -55,7 +57,7 @@ def study(
     sft: Annotated[
         str | None, typer.Option(help="Chat or prompt/answer rows for base, TP and MAPLE.")
     ] = None,
-    warmup_steps: Annotated[int, typer.Option(min=1, help="Of the two MAPLE arms.")] = 200,
+    warmup_steps: Annotated[int, typer.Option(min=1, help="Warm-up steps of the MAPLE arms.")] = 200,
     steps: Annotated[int, typer.Option(min=1, help="Joint or text steps of each arm.")] = 600,
     sft_steps: Annotated[int, typer.Option(min=1)] = 100,
     batch_tokens: Annotated[int, typer.Option(min=2)] = 2048,
@@ -65,7 +67,7 @@ def study(
     ] = None,
     tasks: Annotated[str, typer.Option(help="Separated by commas. Default: all, or all in --data.")] = "",
     data: Annotated[Path | None, typer.Option(help="Benchmark files, in place of the hub.")] = None,
-    limit: Annotated[int | None, typer.Option(min=1, help="Items scored of each task.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="How many items of each task to score.")] = None,
     accuracy_tasks: Annotated[
         str, typer.Option(help="Measure accuracy on these only. Default: --tasks.")
     ] = "",
@@ -83,12 +85,12 @@ def study(
 ) -> None:
     with command(as_json, extra="all") as output:
         out = out.expanduser().resolve()
-        bpb = Options(task_names(tasks.replace(",", " ").split(), data), data, limit, ["bpb"], "all")
+        bpb = Options(tasks, data, limit, metrics="bpb", checkpoints="all")
         accuracy = dataclasses.replace(
             bpb,
-            tasks=task_names(accuracy_tasks.replace(",", " ").split() or bpb.tasks, data),
+            tasks=accuracy_tasks or tasks,
             limit=accuracy_limit or limit,
-            metrics=["accuracy"],
+            metrics="accuracy",
             checkpoints="all" if accuracy_curves else "ends",
             max_new_tokens=max_new_tokens,
         )
@@ -98,9 +100,9 @@ def study(
             "checkpoint": {"snapshot_every": max(1, steps // snapshots), "keep": 1},
         }
         arms = pretraining_arms(out, warmup_steps, steps) | (sft_arms(out, sft, sft_steps) if sft else {})
-        # Whatever can be wrong with the arguments should show now, not after hours of training.
+        # Check every argument now, not after hours of training.
         configs = {name: write_config(out, name, shared | arm, overrides or []) for name, arm in arms.items()}
-        questions = write_questions(out, [*task_names([], data), *bpb.tasks, *accuracy.tasks], data)
+        questions = write_questions(out, [*bpb.tasks, *accuracy.tasks], bpb.data)
         check_inputs(model, text or [], sft, out)
         building = (read_yaml(build_file) if build_file else {}) | ({"workers": workers} if workers else {})
         real = build_config(building, pdfs, out / "pages", questions)
@@ -121,7 +123,7 @@ def study(
         from maple_train.analysis.report import write_report
 
         report = write_report(runs, out / "report.html")
-        output.result(report.summary(), "\n".join([*report.findings, f"Wrote {report.page}"]))
+        output.result(report.summary(), [*report.findings, f"Wrote {report.page}"])
 
 
 def pretraining_arms(out: Path, warmup_steps: int, steps: int) -> dict[str, dict[str, Any]]:
@@ -144,12 +146,11 @@ def sft_arms(out: Path, rows: str, steps: int) -> dict[str, dict[str, Any]]:
 
 
 def write_config(out: Path, name: str, values: dict[str, Any], overrides: list[str]) -> TrainConfig:
-    """The file also serves to train this arm by hand, such as under torchrun."""
-    if own := [
-        each for each in overrides if each.startswith(("output=", "stages", "data.pages", "data.text"))
-    ]:
-        raise UsageError(f"--set {own[0]}: the study sets each arm's output, stages and data itself.")
-    values = json.loads(json.dumps({"output": str(out / "runs" / name), **values}))  # arms share sections
+    """Write an arm's config, which you can also run yourself, for example under torchrun."""
+    for override in overrides:
+        if override.startswith(("output=", "stages", "data.pages", "data.text")):
+            raise UsageError(f"--set {override}: the study sets each arm's output, stages and data itself.")
+    values = copy.deepcopy({"output": str(out / "runs" / name), **values})  # The arms share sections.
     apply_overrides(values, overrides)
     file = out / "configs" / f"{name}.yaml"
     write_if_changed(file, [yaml.safe_dump(values, sort_keys=False, allow_unicode=True)])
@@ -170,8 +171,9 @@ def check_inputs(model: str, text: list[str], sft: str | None, out: Path) -> Non
 
 
 def write_questions(out: Path, tasks: list[str], data: Path | None) -> Path:
-    """Every benchmark at hand, scored or not, so that a task added later needs no new training."""
-    items = (item for task in dict.fromkeys(tasks) for item in load_benchmark(task, data, shots=0).items)
+    """The questions of every available benchmark, so that scoring another task needs no new training."""
+    names = dict.fromkeys(task_names([], data) + task_names(tasks, data))
+    items = (item for task in names for item in load_benchmark(task, data, shots=0).items)
     questions = sorted({item.question for item in items})
     return write_rows(out / "questions.jsonl", ({"question": question} for question in questions))
 
@@ -187,22 +189,19 @@ def build_pages(config: BuildConfig) -> None:
     log.info("Building %s", config.out)
     build(config)
     if not len(open_dataset(config.out)):
-        raise MapleError(f"{config.pdfs[0]} gave no page. To see why, run: maple-data info {config.out}")
+        raise MapleError(f"{config.pdfs[0]} gave no pages. To see why, run: maple-data info {config.out}")
 
 
 def typeset_blank(text: list[str] | None, out: Path, questions: Sequence[str], workers: int | None) -> None:
-    """Make blank/pdfs and blank/text.jsonl: the same documents, less any that holds a benchmark question."""
+    """Make blank/pdfs and blank/text.jsonl: the same documents, none with a benchmark question."""
     from maple_data.pages.contamination import load_questions
     from maple_data.typeset import typeset
 
     sources = text or [str(write_rows(out / "text-layer.jsonl", text_layer(out / "pages")))]
     report = typeset(sources, out / "typeset", syntax=None if text else "text", workers=workers)
     if report.failed:
-        log.warning(
-            "%d documents failed to typeset, and are in neither blank arm: see %s.",
-            report.failed,
-            out / "typeset",
-        )
+        failed = counted(report.failed, "document")
+        log.warning("Left %s out of the blank arms, as typesetting failed: see %s.", failed, report.ledger)
     asked, folder, kept = load_questions(questions), out / "blank" / "pdfs", set()
 
     def clean_rows() -> Iterator[dict[str, Any]]:
@@ -212,15 +211,15 @@ def typeset_blank(text: list[str] | None, out: Path, questions: Sequence[str], w
                     "%s holds a benchmark question (%s), and is in neither blank arm.", row["source"], found
                 )
                 continue
-            kept.add(copy := folder / row["pdf"])
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(report.pdfs / row["pdf"], copy)
+            kept.add(pdf := folder / row["pdf"])
+            pdf.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(report.pdfs / row["pdf"], pdf)
             yield {"text": row["text"]}
 
     write_rows(out / "blank" / "text.jsonl", clean_rows())
     if not kept:
         raise MapleError(
-            "No text is left for the blank arms. Give --text some that holds no benchmark question."
+            "No text is left for the blank arms. Pass --text files that hold no benchmark question."
         )
     if stale := set(folder.rglob("*.pdf")) - kept:
         raise UsageError(
@@ -230,10 +229,9 @@ def typeset_blank(text: list[str] | None, out: Path, questions: Sequence[str], w
 
 def text_layer(pages: Path) -> Iterator[dict[str, Any]]:
     dataset = open_dataset(pages)
-    for _, run in itertools.groupby(
-        range(len(dataset)), lambda i: (dataset.index.doc[i], i // PAGES_A_DOCUMENT)
-    ):
-        if text := "\n\n".join(map(dataset.text, run)).strip():
+    groups = itertools.groupby(range(len(dataset)), lambda i: (dataset.index.doc[i], i // PAGES_PER_DOCUMENT))
+    for _, indices in groups:
+        if text := "\n\n".join(map(dataset.text, indices)).strip():
             yield {"text": text}
 
 
@@ -252,14 +250,15 @@ def write_rows(file: Path, rows: Iterable[dict[str, Any]]) -> Path:
 
 
 def write_if_changed(file: Path, lines: Iterable[str]) -> None:
-    """Whole or not at all. An equal file is left untouched, so that nothing made from it looks stale."""
+    """Write atomically. An equal file is left untouched, so that nothing made from it looks out of date."""
     file.parent.mkdir(parents=True, exist_ok=True)
-    partial = file.with_name(f".{file.name}.partial")
+    partial = partial_path(file)
     with partial.open("w", encoding="utf-8") as stream:
         stream.writelines(lines)
     if file.exists() and filecmp.cmp(partial, file, shallow=False):
         partial.unlink()
     else:
+        sync(partial)
         partial.replace(file)
 
 

@@ -1,6 +1,6 @@
-"""Text set twice from one filtered tree: as clean PDF pages, and as JSONL with the same content.
+"""Typeset text as clean PDF pages, and write the same content as JSONL.
 
-sources -> latex | markdown -> tree (with formulas and fonts) -> page and text -> folder
+sources -> latex | markdown -> tree -> filtering (formulas, fonts) -> page and text -> folder
 """
 
 from maple_data.typeset.report import Report

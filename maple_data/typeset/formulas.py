@@ -13,7 +13,7 @@ from maple_data.typeset.latex_source import SWITCHES
 from maple_data.typeset.mathml import Layout, LayoutError, from_mathml
 from maple_data.typeset.pandoc import Pandoc
 
-# Standard LaTeX that pandoc lacks, and the nearest that it has. The text keeps the author's spelling.
+# Pandoc's closest equivalents of standard commands that it lacks. The text keeps the author's spelling.
 _SYNONYMS = {
     name: synonym
     for synonym, names in {
@@ -54,11 +54,11 @@ class Formula:
     tex: str
     """What the text shows."""
     layout: Layout | None
-    """What the page shows, or None if it cannot be set."""
+    """What the page shows, or None if it cannot be typeset."""
     undefined: tuple[str, ...] = ()
 
 
-def tidy(source: str) -> str:
+def clean(source: str) -> str:
     """`source` without what prints nothing, and with its tags as ordinary text, which pandoc would drop."""
     source = tex.replace_calls(source, r"\w*label|index|color|vspace|vphantom|cline", 1, lambda _: " ")
     source = tex.replace_calls(source, rf"(?!sf\b)(?:{SWITCHES.pattern})", 0, lambda _: " ")
@@ -70,9 +70,9 @@ def tidy(source: str) -> str:
 
 
 def convert(pandoc: Pandoc, formulas: Iterable[tuple[str, bool]]) -> dict[tuple[str, bool], Formula]:
-    """Each (tidy TeX, is it displayed), converted.
+    """Convert each (cleaned TeX, is it displayed).
 
-    A macro that nothing defines is set as its name, `\\Hom{A}{B}` as Hom(A, B), in the text as well.
+    A macro that nothing defines is shown as its name, `\\Hom{A}{B}` as Hom(A, B), in the text as well.
     """
     done: dict[tuple[str, bool], Formula] = {}
     pending = {key: Formula(key[0], None) for key in formulas}
@@ -95,7 +95,7 @@ def convert(pandoc: Pandoc, formulas: Iterable[tuple[str, bool]]) -> dict[tuple[
         for key, formula in failed.items():
             names = tuple(sorted(undefined.intersection(_names(formula.tex))))
             if names:
-                pending[key] = Formula(_spelled(formula.tex, "|".join(names)), None, names)
+                pending[key] = Formula(_spell_out(formula.tex, "|".join(names)), None, names)
             else:
                 done[key] = formula
     return done | pending
@@ -106,7 +106,7 @@ def _names(source: str) -> list[str]:
 
 
 def _undefined(pandoc: Pandoc, names: set[str]) -> set[str]:
-    """Those of `names` that mean nothing in a formula. Some others mean something only in their place."""
+    """Those of `names` that pandoc does not know. Commands such as `\\left` cannot be tested alone."""
     structural = (
         r"begin|end|left|right|middle|[bB]igg?[lrm]?|(no)?limits|not|hline|over|atop|hspace|multicolumn"
     )
@@ -117,16 +117,16 @@ def _undefined(pandoc: Pandoc, names: set[str]) -> set[str]:
     return {name for name, result in zip(asked, results, strict=True) if not isinstance(result, str)}
 
 
-def _spelled(source: str, names: str) -> str:
+def _spell_out(source: str, names: str) -> str:
     def in_text(call: tex.Call) -> str:
         # Text cannot hold an operator, so step out of it.
         pieces = re.split(_NESTED_FORMULA, "".join(call.arguments))
         pieces[::2] = [tex.replace_calls(piece, names, 9, lambda c: f"${spell(c)}$") for piece in pieces[::2]]
-        pieces[1::2] = [_spelled(piece, names) for piece in pieces[1::2]]
+        pieces[1::2] = [_spell_out(piece, names) for piece in pieces[1::2]]
         return f"\\{call.name}{{{''.join(pieces)}}}"
 
     def spell(call: tex.Call) -> str:
-        groups = [_spelled(group, names) for group in (*call.arguments, *call.options) if group.strip()]
+        groups = [_spell_out(group, names) for group in (*call.arguments, *call.options) if group.strip()]
         return rf"\operatorname{{{call.name}}}" + (f"({', '.join(groups)})" if groups else "")
 
     def spell_grouped(call: tex.Call) -> str:
@@ -139,18 +139,18 @@ def _spelled(source: str, names: str) -> str:
 
 
 def _for_pandoc(source: str) -> str:
-    """The same formula in the part of TeX that pandoc reads."""
+    """The same formula in the subset of TeX that pandoc reads."""
     source = re.sub(r"\\([a-zA-Z]+|.)", lambda m: _SYNONYMS.get(m[1], m[0]) or " ", source)
     source = re.sub(
         r"\\(begin|end)\{(\w+)\}", lambda m: f"\\{m[1]}{{{_ENVIRONMENTS.get(m[2], m[2])}}}", source
     )
     source = re.sub(r"(?<=\d)(\{,\}|,\\!\s*)(?=\d)", r"\\text{,}", source)
-    source = re.sub(r"(\\begin\{array\}(?:\[\w\])?\s*)\{((?:[^{}]|\{[^{}]*\})*)\}", _columns, source)
+    source = re.sub(r"(\\begin\{array\}(?:\[\w\])?\s*)\{((?:[^{}]|\{[^{}]*\})*)\}", _column_spec, source)
     source = re.sub(r"\\hspace\*?\{(?![\d.]+(em|pt|in|cm)\})[^{}]*\}", r"\\ ", source)
     source = tex.replace_calls(source, "text|mbox", 1, _plain_text)
-    source = tex.replace_calls(source, "multicolumn", 3, _spanning)
+    source = tex.replace_calls(source, "multicolumn", 3, _multicolumn)
     source = tex.replace_calls(source, "|".join(f"x{name}" for name in _ARROWS), 1, _labelled_arrow)
-    source = re.sub(r"\\displaystyle\s*(?=\\right\b|\}|$)", "", _grouped(source))
+    source = re.sub(r"\\displaystyle\s*(?=\\right\b|\}|$)", "", _expand_switches(source))
     # Pandoc slants `\mathbf`, and knows `\not` only before symbols.
     source = re.sub(r"\\mathbf(?:\s*\{([A-Za-z0-9]+)\}| ([A-Za-z0-9]))", r"\\textbf{\1\2}", source)
     source = re.sub(r"\\not\s*(\\operatorname\{\w+\})", r"\\cancel{\1}", source)
@@ -162,7 +162,7 @@ def _for_pandoc(source: str) -> str:
 
 
 def _plain_text(call: tex.Call) -> str:
-    """Pandoc takes no command inside a formula's text, so a change of font there is given up."""
+    """Pandoc takes no command inside a formula's text, so font changes there are dropped."""
     pieces = re.split(_NESTED_FORMULA, "".join(call.arguments))
     pieces[::2] = [
         tex.replace_calls(
@@ -173,11 +173,11 @@ def _plain_text(call: tex.Call) -> str:
     return f"\\text{{{''.join(pieces)}}}"
 
 
-def _columns(match: re.Match[str]) -> str:
+def _column_spec(match: re.Match[str]) -> str:
     return match[1] + "{" + re.sub(r"@\{[^{}]*\}|\s", "", re.sub(r"p\{[^{}]*\}", "l", match[2])) + "}"
 
 
-def _spanning(call: tex.Call) -> str:
+def _multicolumn(call: tex.Call) -> str:
     span = int(call.arguments[0]) if call.arguments and re.fullmatch(r"\d\d?", call.arguments[0]) else 1
     return "".join(call.arguments[2:]) + "&" * (span - 1)
 
@@ -187,7 +187,7 @@ def _labelled_arrow(call: tex.Call) -> str:
     return rf"\underset{{{call.options[0]}}}{{{arrow}}}" if call.options else arrow
 
 
-def _grouped(source: str) -> str:
+def _expand_switches(source: str) -> str:
     """Plain TeX's `{\\rm d}` and `{a \\over b}`, which act on their whole group, as commands."""
     if not re.search(r"\\(over|atop|rm|bf|it|cal|sf|tt)(?![a-zA-Z])", source):
         return source
@@ -196,13 +196,13 @@ def _grouped(source: str) -> str:
     while match := tokens.match(source, position):
         token, position = match[0], match.end()
         if token == "{" and (end := tex.group_end(source, match.start())):
-            token, position = f"{{{_grouped(source[position : end - 1])}}}", end
+            token, position = f"{{{_expand_switches(source[position : end - 1])}}}", end
         elif token in (r"\over", r"\atop"):
-            after = _grouped(source[position:])
+            after = _expand_switches(source[position:])
             return (
                 rf"\frac{{{before}}}{{{after}}}" if token == r"\over" else rf"\substack{{{before}\\{after}}}"
             )
         elif token[0] == "\\" and token[1:] in _SWITCHES:
-            return rf"{before}\{_SWITCHES[token[1:]]}{{{_grouped(source[position:])}}}"
+            return rf"{before}\{_SWITCHES[token[1:]]}{{{_expand_switches(source[position:])}}}"
         before += token
     return before

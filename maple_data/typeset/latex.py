@@ -8,7 +8,7 @@ import functools
 import re
 
 from maple_data.typeset import tex
-from maple_data.typeset.latex_source import DEFINITION, INCLUDES, LAYOUT, SWITCHES, cited
+from maple_data.typeset.latex_source import DEFINITION, INCLUDES, LAYOUT, SWITCHES, citation
 from maple_data.typeset.losses import Losses
 from maple_data.typeset.pandoc import Element, Pandoc, ParseError
 
@@ -17,11 +17,11 @@ _NESTING = re.compile(rf"{tex.VERBATIM}|\\(?P<side>begin|end)\s*\{{(?P<name>[^{{
 _ENVIRONMENT = re.compile(r"\\begin\s*\{([^{}]*)\}(.*)\\end\s*\{\1\}\s*", re.DOTALL)
 _BOXES = re.compile(r"\w*box|multicolumn|multirow|centerline|marginpar")
 GAP: Element = {"t": "Str", "c": "[…]"}
-"""Stands where something could not be set."""
+"""The placeholder for something that could not be typeset."""
 
 
 class LatexReader:
-    """Reads one document's body, and the fragments of it that pandoc hands back unread."""
+    """Reads one document's body, and the fragments of it that pandoc returns as raw TeX."""
 
     def __init__(self, pandoc: Pandoc, definitions: list[tuple[str, str]], losses: Losses) -> None:
         self._pandoc, self._losses = pandoc, losses
@@ -36,23 +36,23 @@ class LatexReader:
         return True
 
     def read(self, source: str) -> list[Element]:
-        """Blocks. A passage that does not parse costs only its own paragraph."""
+        """Parse `source` into blocks. A passage that does not parse loses only its own paragraph."""
         if not source.strip():
             return []
         for attempt in dict.fromkeys([source, _balanced(source)]):
             try:
-                blocks, refused = self._pandoc.read(self.needed(attempt) + attempt, _SYNTAX)
+                blocks, refused = self._pandoc.read(self.definitions_for(attempt) + attempt, _SYNTAX)
             except ParseError:
                 continue
             for _ in range(refused):
                 self._losses.add("included_file", "a file named in a listing")
             return blocks
-        if halves := _halves(source):
+        if halves := _split_in_two(source):
             return self.read(halves[0]) + self.read(halves[1])
         self._losses.add("passage", source)
         return [{"t": "Para", "c": [GAP]}]
 
-    def needed(self, source: str) -> str:
+    def definitions_for(self, source: str) -> str:
         """The definitions that `source` uses, directly or through each other."""
         used: set[str] = set()
         while found := {n for n, _ in self._definitions if n not in used and n in source}:
@@ -60,7 +60,7 @@ class LatexReader:
             source = "".join(text for name, text in self._definitions if name in found)
         return "".join(f"{text}\n" for name, text in self._definitions if name in used and self._usable(text))
 
-    def unread(self, source: str, block: bool) -> list[Element]:
+    def read_raw(self, source: str, block: bool) -> list[Element]:
         """Blocks for a command or an environment that pandoc does not know."""
         source = source.strip()
         if tex.DIAGRAM.match(source):
@@ -81,7 +81,7 @@ class LatexReader:
             self._losses.add("included_file", source)
             return []
         if last and re.fullmatch(r"\w*(ref|refs|cite\w*)", name):
-            return self.read(cited(call) + rest)
+            return self.read(citation(call) + rest)
         if last and (heading := re.search(r"(chapter|(sub)*section)$", name)):
             return self.read(f"\\{heading[1]}{{{last}}}{rest}")
         if last and _BOXES.fullmatch(name):
@@ -95,7 +95,7 @@ class LatexReader:
 
 
 def _balanced(source: str) -> str:
-    """`source` without the braces, `\\begin`s and `\\end`s that have no partner."""
+    """`source` without the braces, `\\begin`s and `\\end`s that have no match."""
     stack: list[re.Match[str]] = []
     stray: list[re.Match[str]] = []
     for match in _NESTING.finditer(source):
@@ -115,8 +115,8 @@ def _balanced(source: str) -> str:
     return source
 
 
-def _halves(source: str) -> tuple[str, str] | None:
-    """`source` cut at its least nested blank line, the nearest such to the middle."""
+def _split_in_two(source: str) -> tuple[str, str] | None:
+    """`source` cut at the least nested blank line that is nearest to its middle."""
     source, depth, cuts = _balanced(source).strip(), 0, []
     for match in _NESTING.finditer(source):
         depth += (match[0] == "{" or match["side"] == "begin") - (match[0] == "}" or match["side"] == "end")

@@ -1,4 +1,4 @@
-"""LaTeX made ready for parsing: one body, its definitions apart, theorems and references written out."""
+"""Prepare LaTeX for pandoc: separate the definitions from the body, and expand theorems and references."""
 
 import re
 from collections import Counter
@@ -22,7 +22,7 @@ SWITCHES = re.compile(
     r"|[hv]fill?|(new|clear|cleardouble)page|protect|relax|sloppy|item|leavevmode|null|(math)?strut|qed(here)?"
     r"|(allow|no|display|page|nopage|line|good)break|unskip|xspace|nonumber|notag"
 )
-"""They print nothing and take no argument, so a group that follows one is text."""
+"""Commands that print nothing and take no argument, so a group that follows one is text."""
 LAYOUT = re.compile(
     r"\w*label|\w*Hook|(make|print)?index|[hv](skip|space)|[hv]?phantom|(set|addto|new|(ref)?step)(counter|length)"
     r"|(page|thispage|bibliography|theorem)style|(hyper|caption)setup|make(title|atletter|atother)|appendix"
@@ -30,7 +30,7 @@ LAYOUT = re.compile(
     r"|usetikzlibrary|tikzset|addcontentsline|mark(both|right)|nocite|(define)?color|[hc]line|fontsize"
     r"|(top|mid|bottom)?rule|numberwithin|allowdisplaybreaks|graphicspath|printbibliography"
 )
-"""They print no words, and their arguments are none."""
+"""Commands that print no words, and whose arguments are not text."""
 _THEOREMS = {
     name: title
     for title, short in {
@@ -58,19 +58,22 @@ _LISTS = {"item": "itemize", "enum": "enumerate", "desc": "itemize"}
 
 
 @dataclass(frozen=True)
-class Manuscript:
+class LatexSource:
     body: str
     definitions: list[tuple[str, str]]
-    """The name that each defines, and its source."""
+    """(name, source) of each macro or environment."""
     content: str
-    """The author's words, as the share kept counts them: no comments, preamble, keys or layout."""
+    """The words that count towards `Report.kept`: no comments, preamble, keys or layout."""
 
 
-def prepare(source: str, preamble: str = "") -> Manuscript:
+def prepare(source: str, preamble: str = "") -> LatexSource:
     """`preamble` supplies definitions, as the files that `source` would include do."""
-    pieces = [piece for piece in _pieces(tex.without_comments(preamble)) if piece[0]]
-    for is_preamble, part in _parts(tex.without_comments(source)):
-        pieces += [(n, _printed(text) if is_preamble and not n else text) for n, text in _pieces(part)]
+    pieces = [piece for piece in _split_definitions(tex.without_comments(preamble)) if piece[0]]
+    for is_preamble, part in _split_preambles(tex.without_comments(source)):
+        pieces += [
+            (n, _printed_by_preamble(text) if is_preamble and not n else text)
+            for n, text in _split_definitions(part)
+        ]
         pieces.append(("", "\n\n"))
     theorems = _THEOREMS | {
         name: "".join(tex.read_call(text, "", text.index("}") + 1, 1).arguments)
@@ -92,18 +95,18 @@ def prepare(source: str, preamble: str = "") -> Manuscript:
         words, rf"{LAYOUT.pattern}|{INCLUDES.pattern}|(?!href|hyperref)\w*ref", 9, lambda _: " "
     )
     content = re.sub(r"\\href\{[^{}]*\}|\\hyperref\[[^\[\]]*\]", " ", content)
-    return Manuscript(_written_out(body, theorems), definitions, content)
+    return LatexSource(_expand(body, theorems), definitions, content)
 
 
-def cited(call: tex.Call) -> str:
+def citation(call: tex.Call) -> str:
     """A citation or a reference that nothing resolves, as its key in brackets."""
     notes = [note for note in call.options if note.strip()] if "cite" in call.name else []
     key = re.sub(r"([_#&^$])", r"\\\1{}", call.arguments[-1]) if call.arguments else ""
     return "{[}" + ", ".join([key, *notes]) + "{]}"
 
 
-def _parts(source: str) -> Iterator[tuple[bool, str]]:
-    """Each stretch of one document or of several joined, and whether it is a preamble."""
+def _split_preambles(source: str) -> Iterator[tuple[bool, str]]:
+    """(is it a preamble, source) for each part of one document, or of several that were concatenated."""
     done, previous = 0, None
     for match in _PART.finditer(source):
         if mark := match["mark"]:
@@ -113,8 +116,8 @@ def _parts(source: str) -> Iterator[tuple[bool, str]]:
     yield False, source[done:]
 
 
-def _printed(preamble: str) -> str:
-    """The title that a preamble gives, and the files that it includes, which must be counted."""
+def _printed_by_preamble(preamble: str) -> str:
+    """A preamble's title, author and date, and its includes, which must be counted as losses."""
     calls: list[tex.Call] = []
 
     def keep(call: tex.Call) -> str:
@@ -125,7 +128,7 @@ def _printed(preamble: str) -> str:
     return "".join(f"\\{call.name}{{{''.join(call.arguments)}}}\n\n" for call in calls)
 
 
-def _pieces(source: str) -> Iterator[tuple[str, str]]:
+def _split_definitions(source: str) -> Iterator[tuple[str, str]]:
     """`source` in order: each definition with the name that it defines, and the rest with no name."""
     pattern = re.compile(rf"{tex.VERBATIM}|{DEFINITION.pattern}|\\.")
     done = position = 0
@@ -137,8 +140,8 @@ def _pieces(source: str) -> Iterator[tuple[str, str]]:
             tail = r"\s*=?\s*(\\[a-zA-Z@]+|\\?.)" if match["alias"] else r"[^{}\n]*"
             position += len(found[0]) if (found := re.compile(tail).match(source, position)) else 0
         if not match["alias"]:
-            most = 2 if match["environment"] or "Paired" in match[0] else 1
-            position = tex.read_call(source, name, position, most).end
+            max_arguments = 2 if match["environment"] or "Paired" in match[0] else 1
+            position = tex.read_call(source, name, position, max_arguments).end
         if match["theorem"] and source.startswith("[", position):
             position = tex.group_end(source, position) or position
         yield "", source[done : match.start()]
@@ -147,7 +150,7 @@ def _pieces(source: str) -> Iterator[tuple[str, str]]:
     yield "", source[done:]
 
 
-def _interrupted(match: re.Match[str]) -> str:
+def _split_at_intertext(match: re.Match[str]) -> str:
     """An alignment with its `\\intertext` as prose between two alignments, where it can break into lines."""
     opening, closing = f"\\begin{{{match[1]}}}", f"\\end{{{match[1]}}}"
     return tex.replace_calls(
@@ -155,7 +158,7 @@ def _interrupted(match: re.Match[str]) -> str:
     )
 
 
-def _written_out(body: str, theorems: dict[str, str]) -> str:
+def _expand(body: str, theorems: dict[str, str]) -> str:
     """Spell out what pandoc would drop or keep as metadata: theorems, references, titles, item labels."""
     numbers: dict[str, int] = {}
     count = 0
@@ -176,7 +179,7 @@ def _written_out(body: str, theorems: dict[str, str]) -> str:
 
     def reference(call: tex.Call) -> str:
         key = call.arguments[-1] if call.arguments else ""
-        return str(numbers[key]) if key in numbers else cited(call)
+        return str(numbers[key]) if key in numbers else citation(call)
 
     def title(call: tex.Call) -> str:
         return f"\n\n\\{'chapter' if call.name == 'title' else 'textrm'}{{{''.join(call.arguments)}}}\n\n"
@@ -190,7 +193,7 @@ def _written_out(body: str, theorems: dict[str, str]) -> str:
     )
     body = tex.replace_calls(body, r"(?:eq|auto|page|[cC])?ref|(?:paren|text|auto)?cite[a-z]*", 1, reference)
     body = tex.replace_calls(body, "title|author|date", 1, title)
-    body = re.sub(r"\\begin\{((?:align|gather)\*?)\}(?s:.*?)\\end\{\1\}", _interrupted, body)
+    body = re.sub(r"\\begin\{((?:align|gather)\*?)\}(?s:.*?)\\end\{\1\}", _split_at_intertext, body)
     body = re.sub(r"\\(begin|end)\{description\}", r"\\\1{itemize}", body)
     return re.sub(
         rf"{tex.VERBATIM}|\\item\s*\[(?P<label>[^\[\]]*)\]",

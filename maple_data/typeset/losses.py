@@ -1,4 +1,4 @@
-"""What a document lost on its way to the page, and the share of it that was kept."""
+"""What was left out of a document, and the share of it that was kept."""
 
 import re
 import unicodedata
@@ -13,7 +13,7 @@ _COMMAND = re.compile(r"\\(?:begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+|\\.")
 
 @dataclass
 class Losses:
-    """Counts by kind. Each loss is a loss on both sides: the page and the text."""
+    """Counts and examples, by kind, of what is left out of both the pages and the text."""
 
     counts: Counter[str] = field(default_factory=Counter)
     examples: dict[str, list[str]] = field(default_factory=dict)
@@ -26,10 +26,10 @@ class Losses:
 
 
 def kept_characters(source: str, text: str) -> tuple[int, int]:
-    """The letters and digits in those words of `source` that `text` also has, and in all its words.
+    """(kept, total) letters and digits of `source`. A word is kept if `text` has it too.
 
-    This compares the two ends and trusts nothing between them, so it also sees what a parser drops in
-    silence. A digit or a CJK character is a word; the names of TeX commands are not.
+    Comparing the input with the output also catches what a parser drops silently.
+    A digit or a CJK character is a word; the names of TeX commands are not.
     """
     before, after = (
         Counter(_WORD.findall(_COMMAND.sub(" ", unicodedata.normalize("NFC", side))))

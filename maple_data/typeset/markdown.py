@@ -1,7 +1,7 @@
 """Markdown with TeX mathematics, and plain text, to pandoc's tree.
 
-Most "Markdown" in a corpus is prose that never meant to be parsed, so the dialect is narrow, and what
-could be either arithmetic or markup is read as arithmetic.
+Most "Markdown" in a corpus is really plain prose. So the dialect is narrow, and what could be either
+arithmetic or markup is read as arithmetic.
 """
 
 import json
@@ -33,8 +33,8 @@ _TAG = re.compile(
     r"|table|thead|tbody|tr|td|th|details|summary|blockquote|img)(\s+[\w-]+=(\"[^\"]*\"|'[^']*'|\w+))*\s*/?>",
     re.DOTALL | re.IGNORECASE,
 )
-_LINES_A_PARAGRAPH = 400
-# Literal marks pass through pandoc as noncharacters. A backslash would show if they stood in code.
+_MAX_PARAGRAPH_LINES = 400
+# Literal marks pass through pandoc as noncharacters. A backslash would show inside code.
 _HIDE, _SHOW = str.maketrans("$*_", "\ufdd0\ufdd1\ufdd2"), str.maketrans("\ufdd0\ufdd1\ufdd2", "$*_")
 
 
@@ -45,7 +45,7 @@ def read_markdown(pandoc: Pandoc, source: str, definitions: str) -> list[Element
     pieces, position = [f"{definitions}\n"], 0
     number = 0
     while match := _SPANS.search(source, position):
-        text, end = _guarded(match)
+        text, end = _rewrite_span(match)
         if match["number"]:
             # Pandoc would renumber exercises 3 and 7 as 3 and 4. A comment ends its list.
             previous, number = number, int(match["number"])
@@ -57,9 +57,9 @@ def read_markdown(pandoc: Pandoc, source: str, definitions: str) -> list[Element
     return json.loads(json.dumps(blocks, ensure_ascii=False).translate(_SHOW))
 
 
-def _guarded(match: re.Match[str]) -> tuple[str, int]:
-    """A span rewritten so that pandoc reads it as it was meant, and where to go on from."""
-    if match["asy"] is not None:  # A drawing's source, as MATH has them.
+def _rewrite_span(match: re.Match[str]) -> tuple[str, int]:
+    """A span rewritten so that pandoc reads it as intended, and the position at which to continue."""
+    if match["asy"] is not None:  # The source of a drawing, as in the MATH dataset.
         return f"\n\n~~~~~~\n{match[0]}\n~~~~~~\n\n", match.end()
     if match["indent"]:  # Indented mathematics is not code.
         return "", match.end()
@@ -71,7 +71,7 @@ def _guarded(match: re.Match[str]) -> tuple[str, int]:
         return match["fence"] + match[0][match[0].index("\n") :], match.end()
     if inline := match["inline"]:
         if _is_price(inline, match.string[match.end() : match.end() + 1]):
-            return "$".translate(_HIDE), match.start() + 1  # Its partner may yet open a formula.
+            return "$".translate(_HIDE), match.start() + 1  # The second $ may still open a formula.
         if inline == inline.strip():
             return match[0], match.end()
         # Pandoc wants no space inside the dollars. A final `\ ` is a space too.
@@ -96,19 +96,19 @@ def _no_comments(formula: str) -> str:
 
 
 def read_plain(source: str) -> list[Element]:
-    """Every character is literal, and every line ends where it did."""
+    """Plain text: every character is literal, and line breaks are kept."""
     blocks = []
     for paragraph in re.split(r"\n\s*\n", source.replace("\f", "\n\n").expandtabs(4)):
         lines = [line.rstrip() for line in paragraph.split("\n") if line.strip()]
-        for start in range(0, len(lines), _LINES_A_PARAGRAPH):  # Bounds the memory that layout takes.
+        for start in range(0, len(lines), _MAX_PARAGRAPH_LINES):  # Bounds the memory that layout takes.
             inlines: list[Element] = []
-            for line in lines[start : start + _LINES_A_PARAGRAPH]:
+            for line in lines[start : start + _MAX_PARAGRAPH_LINES]:
                 inlines += [{"t": "LineBreak"}, {"t": "Str", "c": line}]
             blocks.append({"t": "Para", "c": inlines[1:]})
     return blocks
 
 
-def unread(latex: LatexReader, losses: Losses, syntax: str, source: str) -> list[Element]:
+def read_raw(latex: LatexReader, losses: Losses, syntax: str, source: str) -> list[Element]:
     """Blocks for TeX or HTML inside Markdown. What is not plainly markup, such as `C:\\Users`, is text."""
     if syntax == "html" and (tag := _TAG.fullmatch(source.strip())):
         name = (tag[1] or "").lower()
@@ -126,6 +126,6 @@ def unread(latex: LatexReader, losses: Losses, syntax: str, source: str) -> list
 
 
 def content(source: str) -> str:
-    """The author's words, as the share kept counts them: no link targets, tags or comments."""
+    """The words that count towards `Report.kept`: no link targets, tags or comments."""
     source = re.sub(r"<!--.*?-->|(?<=\])\((?:https?:|[./#])[^()\s]*\)", " ", source, flags=re.DOTALL)
     return re.sub(r"<[^<>]*>", lambda match: " " if _TAG.fullmatch(match[0]) else match[0], source)

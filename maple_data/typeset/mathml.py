@@ -8,8 +8,8 @@ from xml.etree import ElementTree
 Layout = dict[str, Any]
 """Its kind is under "t", its children under "c", and the characters that it prints under "s"."""
 
-_DEEPEST = 40  # Typst allows 80 nested calls, and the document's own structure takes some.
-_APPLICATION = "\u2061"
+_MAX_DEPTH = 40  # Typst allows 80 nested calls, and the document's own structure takes some.
+_FUNCTION_APPLICATION = "\u2061"
 _INVISIBLE = str.maketrans("", "", "\u2061\u2062\u2063\u2064")
 _FENCES = str.maketrans("∣∥", "|‖")  # The relations do not stretch.
 _SPANNING = {
@@ -46,21 +46,21 @@ def from_mathml(source: str) -> Layout:
 
 
 def characters(layout: Layout) -> Iterator[str]:
-    """All that the formula prints, in order."""
+    """The characters that the formula prints, in order."""
     yield from layout.get("s", "")
     for child in layout.get("c", ()):
         yield from characters(child)
 
 
 def _layout(element: ElementTree.Element, depth: int) -> Layout:
-    if depth > _DEEPEST:
+    if depth > _MAX_DEPTH:
         raise LayoutError("nested too deeply")
     tag = element.tag
     if tag in ("mi", "mn", "mo", "mtext", "ms"):
         return _token(element)
     if tag == "mspace":
         return {"t": "space", "em": float(element.get("width", "0").removesuffix("em"))}
-    if tag == "mrow" and len(element) == 2 and element[1].text == _APPLICATION and element[0].text:
+    if tag == "mrow" and len(element) == 2 and element[1].text == _FUNCTION_APPLICATION and element[0].text:
         return {"t": "op", "s": element[0].text}
     children = [_layout(child, depth + 1) for child in element]
     if tag in _SCRIPTS:

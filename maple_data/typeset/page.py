@@ -1,4 +1,4 @@
-"""The tree as PDF pages, and the question of which characters the fonts have."""
+"""Compile the tree to PDF pages, and find out which characters the fonts lack."""
 
 import io
 import json
@@ -16,17 +16,17 @@ from maple_data.typeset.tree import Node
 
 # MuPDF's Noto fonts by its script numbers: Latin, Armenian to Mongolian (24 is CJK), then symbols.
 _SCRIPTS = (0, *range(4, 32), 52, 172, 174)
-# Layout takes memory in proportion to its input, so a long document is set in parts and joined.
+# Layout takes memory in proportion to its input, so a long document is compiled in parts and joined.
 _PART_BYTES = 1_500_000
-_UNBROKEN = re.compile(r"[^\s\u0e00-\u0eff\u2e80-\U0003ffff]{40}(?=\S)")
+_LONG_WORD = re.compile(r"[^\s\u0e00-\u0eff\u2e80-\U0003ffff]{40}(?=\S)")
 _WIDE_FORMULA = 24
 
 
 class PageError(Exception):
-    """The pages would not hold what the text does."""
+    """The pages could not show all of the text."""
 
 
-class Press:
+class PageCompiler:
     """Typst with a fixed set of fonts, none from the system, so that pages are the same everywhere."""
 
     def __init__(self, scratch: Path) -> None:
@@ -40,17 +40,18 @@ class Press:
             package_path=root,
             package_cache_path=root,
         )
-        self._has = dict.fromkeys([*map(chr, range(32, 127)), "\n"], True)
+        self._has_glyph = dict.fromkeys([*map(chr, range(32, 127)), "\n"], True)
 
     def missing(self, text: Iterable[str]) -> set[str]:
         """The characters that no font has. Typst would print each as an empty box, without a warning."""
         wanted = set(text)
-        new = sorted(wanted.difference(self._has))
-        self._has |= {c: False for c in new if unicodedata.category(c) in ("Cc", "Cs", "Co", "Cn")}
-        self._probe([c for c in new if c not in self._has])
-        return {c for c in wanted if not self._has[c]}
+        new = sorted(wanted.difference(self._has_glyph))
+        self._has_glyph |= {c: False for c in new if unicodedata.category(c) in ("Cc", "Cs", "Co", "Cn")}
+        self._probe([c for c in new if c not in self._has_glyph])
+        return {c for c in wanted if not self._has_glyph[c]}
 
     def _probe(self, batch: list[str]) -> None:
+        """Find the characters without a glyph by compiling them, and bisecting if any is missing."""
         if not batch:
             return
         with pymupdf.open(stream=self._compile([{"t": "para", "c": [" ".join(batch)]}])) as pdf:
@@ -58,7 +59,7 @@ class Press:
                 glyph[1] == 0 for page in pdf for s in page.get_texttrace() for glyph in s["chars"]
             )
         if found or len(batch) == 1:
-            self._has |= dict.fromkeys(batch, found)
+            self._has_glyph |= dict.fromkeys(batch, found)
         else:
             self._probe(batch[: len(batch) // 2])
             self._probe(batch[len(batch) // 2 :])
@@ -66,11 +67,11 @@ class Press:
     def pdf(self, blocks: list[Node]) -> tuple[bytes, int]:
         """The PDF and its page count. The same tree gives the same bytes."""
         with pymupdf.open() as whole:
-            parts = list(_parts([_drawable(block) for block in blocks]))
+            parts = list(_parts([_with_fit_hints(block) for block in blocks]))
             for part in parts:
                 data = self._compile(part)
                 with pymupdf.open(stream=data) as pdf:
-                    _check(pdf)
+                    _check_glyphs(pdf)
                     if len(parts) == 1:
                         return data, len(pdf)
                     whole.insert_pdf(pdf)
@@ -82,7 +83,7 @@ class Press:
                 self._template, format="pdf", sys_inputs={"tree": json.dumps(blocks)}, pdf_tags=False
             )
         except typst.TypstError as error:
-            raise PageError(f"typst could not set it: {error.message}") from None
+            raise PageError(f"typst failed: {error.message}") from None
         assert isinstance(data, bytes)
         return data
 
@@ -100,17 +101,17 @@ def _write_fonts(folder: Path) -> None:
             (folder / f"{script}.otf").write_bytes(data)
 
 
-def _drawable(node: Node) -> Node:
+def _with_fit_hints(node: Node) -> Node:
     """`node` with what page.typ needs to keep it inside the page."""
     if isinstance(node, str):
-        return _UNBROKEN.sub("\\g<0>\u200b", node)
+        return _LONG_WORD.sub("\\g<0>\u200b", node)
     if node["t"] == "math":
         return {"t": "math", "display": node["display"], "layout": node["layout"], "fit": _may_overflow(node)}
-    return {**node, "c": [_drawable(child) for child in node["c"]]}
+    return {**node, "c": [_with_fit_hints(child) for child in node["c"]]}
 
 
 def _may_overflow(formula: dict[str, Layout]) -> bool:
-    """Measuring a formula sets it twice, so only those are measured that could be too large."""
+    """Measuring a formula lays it out twice, so only formulas that could be too large are measured."""
     layout, run = formula["layout"], 0
     for part in layout["c"] if layout["t"] == "row" else [layout]:
         breaks = not formula["display"] and part.get("s") in ("=", "+", "−", "<", ">", "≤", "≥", "→", "×")
@@ -133,7 +134,7 @@ def _parts(blocks: list[Node]) -> Iterator[list[Node]]:
         yield part
 
 
-def _check(pdf: pymupdf.Document) -> None:
+def _check_glyphs(pdf: pymupdf.Document) -> None:
     """Read the pages back: typst neither warns of a missing glyph nor of one beyond the paper's edge."""
     for page in pdf:
         width, height = page.rect.br

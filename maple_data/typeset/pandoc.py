@@ -1,4 +1,4 @@
-"""The pandoc of the pypandoc wheel, kept running and sandboxed. It parses; it never writes a page."""
+"""The pandoc of the pypandoc wheel, kept running and sandboxed. It is used only to parse."""
 
 import importlib.util
 import json
@@ -14,7 +14,7 @@ Element = dict[str, Any]
 
 
 class ParseError(Exception):
-    """Pandoc refuses the text."""
+    """Pandoc cannot parse the text."""
 
 
 def executable() -> Path:

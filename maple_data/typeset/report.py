@@ -1,15 +1,15 @@
-"""What became of one document, and of them all."""
+"""The result of typesetting one document, and the totals of a run."""
 
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-_LISTED = 100
+_MAX_LISTED_FAILURES = 100
 
 
 @dataclass(frozen=True)
-class Outcome:
+class DocumentResult:
     text: str = ""
     pages: int = 0
     reason: str | None = None
@@ -22,7 +22,7 @@ class Outcome:
 
 @dataclass
 class Report:
-    """`documents` = `written` + `duplicates` + `failed`."""
+    """What `typeset` returns. `documents` = `written` + `duplicates` + `failed`."""
 
     pdfs: Path
     """The folder to give to `maple-data build --pdfs`."""
@@ -36,37 +36,37 @@ class Report:
     complete: int = 0
     """Written documents with no loss of any kind."""
     reused: int = 0
-    """Documents that an earlier run had set."""
+    """Documents that an earlier run had typeset."""
     removed: int = 0
-    """PDFs of an earlier run that the inputs no longer give."""
+    """PDFs of an earlier run whose documents are no longer in the inputs."""
     pages: int = 0
     characters: int = 0
     kept_characters: int = 0
     losses: Counter[str] = field(default_factory=Counter)
     failures: list[dict[str, str]] = field(default_factory=list)
-    """The first hundred, as `{source, reason}`. The ledger has them all."""
+    """The first 100, as `{source, reason}`. The ledger has them all."""
 
     @property
     def kept(self) -> float:
-        """The share of the sources' letters and digits that reached both outputs. Duplicates aside."""
+        """The share of the sources' letters and digits that reached both outputs, duplicates excluded."""
         return self.kept_characters / self.characters if self.characters else float(self.written > 0)
 
-    def count(self, source: str, status: str, outcome: Outcome) -> None:
+    def count(self, source: str, status: str, result: DocumentResult) -> None:
         self.documents += 1
         if status == "duplicate":
             self.duplicates += 1
             return
-        self.characters += outcome.characters
-        self.kept_characters += outcome.kept_characters
-        self.losses.update(outcome.losses)
-        if outcome.reason is None:
+        self.characters += result.characters
+        self.kept_characters += result.kept_characters
+        self.losses.update(result.losses)
+        if result.reason is None:
             self.written += 1
-            self.complete += not outcome.losses
-            self.pages += outcome.pages
+            self.complete += not result.losses
+            self.pages += result.pages
         else:
             self.failed += 1
-            if len(self.failures) < _LISTED:
-                self.failures.append({"source": source, "reason": outcome.reason})
+            if len(self.failures) < _MAX_LISTED_FAILURES:
+                self.failures.append({"source": source, "reason": result.reason})
 
     def as_dict(self) -> dict[str, Any]:
         paths = {name: str(getattr(self, name)) for name in ("pdfs", "text", "ledger")}

@@ -1,6 +1,5 @@
-"""The driver: documents stream through one worker process a core, and land in their input order."""
+"""Documents stream through a pool of worker processes, and are written in their input order."""
 
-import contextlib
 import hashlib
 import importlib.metadata
 import importlib.util
@@ -8,7 +7,7 @@ import json
 import os
 import tempfile
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -17,13 +16,13 @@ from maple_core.errors import UsageError
 from maple_core.terminal import progress
 from maple_core.textfiles import read_text
 from maple_data.typeset import pandoc
-from maple_data.typeset.folder import Folder, open_folder
+from maple_data.typeset.folder import open_folder
 from maple_data.typeset.losses import kept_characters
-from maple_data.typeset.report import Outcome, Report
-from maple_data.typeset.sources import SYNTAXES, Document, find_files, read_documents
+from maple_data.typeset.report import DocumentResult, Report
+from maple_data.typeset.sources import SYNTAXES, SourceDocument, find_files, read_documents
 
-_Job = Future[tuple[Outcome, bytes]]
-_QUEUED_A_WORKER = 16
+_Job = Future[tuple[DocumentResult, bytes]]
+_QUEUED_PER_WORKER = 16
 _QUEUED_CHARACTERS = 50_000_000
 
 
@@ -39,10 +38,16 @@ def typeset(
 ) -> Report:
     """Write `out/pdfs/` and `out/text.jsonl`, which hold the same documents with the same content.
 
-    `inputs` are files, folders or globs. `syntax` overrides their suffixes; table rows are Markdown
-    without it. `fields` are the columns that make a row's document. `preamble` is a file of LaTeX
-    definitions. A document that takes over `timeout` seconds fails, and costs only itself.
-    Running again reuses finished documents and deletes the PDFs that the inputs no longer give.
+    Running it again reuses finished documents, and deletes the PDFs of documents no longer in the inputs.
+
+    Args:
+        inputs: Markdown, LaTeX, text or table files, folders of them, or globs.
+        out: A new folder, or one that `typeset` wrote.
+        syntax: `markdown`, `latex` or `text`. Default: by suffix, and Markdown for a table's rows.
+        fields: The columns that make up a row's document. Default: text, or problem and solution.
+        preamble: A file of LaTeX macro definitions.
+        workers: The number of processes. Default: one per core.
+        timeout: Seconds after which a document fails. The others are not affected.
     """
     if syntax not in (None, *SYNTAXES):
         raise UsageError(f"--from takes {', '.join(SYNTAXES)}, not '{syntax}'.")
@@ -51,63 +56,61 @@ def typeset(
     out = Path(out).expanduser()
     files = find_files([inputs] if isinstance(inputs, str | Path) else inputs, out, syntax)
     definitions = read_text(preamble) if preamble else ""
-    recipe, workers = _recipe(definitions), workers or _cores()
+    version, workers = _toolchain_hash(definitions), workers or _cores()
     documents = read_documents(files, syntax, fields)
     with (
         open_folder(out) as folder,
-        _workers(workers, definitions, timeout) as submit,
+        tempfile.TemporaryDirectory(prefix="maple-typeset-") as scratch,
+        child_pool([_worker(Path(scratch), timeout) for _ in range(workers)]) as submit,
         progress("Typesetting", None, "documents") as meter,
     ):
-        waiting: deque[tuple[Document, str, _Job | None]] = deque()
+        waiting: deque[tuple[SourceDocument, str, _Job | None]] = deque()
+
+        def start(document: SourceDocument) -> _Job:
+            return submit(document.text, document.syntax, definitions)
+
+        def record_oldest() -> None:
+            document, key, job = waiting.popleft()
+            if document.unreadable:
+                folder.add(document, DocumentResult(reason=document.unreadable), None)
+            elif job is None and (earlier := folder.finished(key)):
+                folder.report.reused += 1
+                folder.add(document, *earlier)
+            else:  # There is no job if the earlier PDF was deleted while the document waited.
+                result, pdf = _wait_for(job or start(document), document)
+                folder.add(document, result, folder.store(key, document, result, pdf) if pdf else None)
+            meter.advance()
+
         for document in documents:
-            key = hashlib.sha256(json.dumps([recipe, document.syntax, document.text]).encode()).hexdigest()
-            idle = document.unreadable or folder.finished(key)
-            waiting.append((document, key, None if idle else submit(document)))
+            key = hashlib.sha256(json.dumps([version, document.syntax, document.text]).encode()).hexdigest()
+            skip = document.unreadable or folder.finished(key)
+            waiting.append((document, key, None if skip else start(document)))
             while waiting and (
-                len(waiting) > workers * _QUEUED_A_WORKER
+                len(waiting) > workers * _QUEUED_PER_WORKER
                 or sum(len(entry[0].text) for entry in waiting) > _QUEUED_CHARACTERS
                 or waiting[0][2] is None
                 or waiting[0][2].done()
             ):
-                _land(folder, submit, *waiting.popleft())
-                meter.advance()
+                record_oldest()
         while waiting:
-            _land(folder, submit, *waiting.popleft())
-            meter.advance()
+            record_oldest()
     return folder.report
 
 
-def _land(
-    folder: Folder, submit: Callable[[Document], _Job], document: Document, key: str, job: _Job | None
-) -> None:
-    if document.unreadable:
-        folder.add(document, Outcome(reason=document.unreadable), None)
-    elif job is None and (earlier := folder.finished(key)):
-        folder.report.reused += 1
-        folder.add(document, *earlier)
-    else:
-        job = job or submit(document)  # Without a job, its earlier PDF was deleted while it waited.
-        try:
-            outcome, pdf = job.result()
-        except ChildError as error:
-            characters = kept_characters(document.text, "")[1]
-            outcome, pdf = Outcome(reason=f"its worker {error}", characters=characters), b""
-        folder.add(document, outcome, folder.store(key, document, outcome, pdf) if pdf else None)
+def _worker(scratch: Path, timeout: float) -> PythonChild:
+    return PythonChild("maple_data.typeset.worker:start", scratch, timeout, limits=Limits(timeout))
 
 
-@contextlib.contextmanager
-def _workers(count: int, preamble: str, timeout: float) -> Iterator[Callable[[Document], _Job]]:
-    with tempfile.TemporaryDirectory(prefix="maple-typeset-") as scratch:
-        children = [
-            PythonChild("maple_data.typeset.worker:start", Path(scratch), timeout, limits=Limits(timeout))
-            for _ in range(count)
-        ]
-        with child_pool(children) as submit:
-            yield lambda document: submit(document.text, document.syntax, preamble)
+def _wait_for(job: _Job, document: SourceDocument) -> tuple[DocumentResult, bytes]:
+    try:
+        return job.result()
+    except ChildError as error:
+        characters = kept_characters(document.text, "")[1]
+        return DocumentResult(reason=f"its worker {error}", characters=characters), b""
 
 
-def _recipe(preamble: str) -> str:
-    """A hash of all but the source that decides a PDF. It also fails early if a package is missing."""
+def _toolchain_hash(preamble: str) -> str:
+    """A hash of everything but the document that affects a PDF. It fails early if a package is missing."""
     pandoc.executable()
     digest = hashlib.sha256(preamble.encode())
     for module, package in (("typst", "typst"), ("pymupdf", "pymupdf"), ("fontTools", "fonttools")):

@@ -51,14 +51,14 @@ def group_end(source: str, start: int) -> int | None:
     return None
 
 
-def read_call(source: str, name: str, position: int, most: int = 9) -> Call:
-    """The groups from `position` on: up to `most` arguments, and the options before or among them."""
+def read_call(source: str, name: str, position: int, max_arguments: int = 9) -> Call:
+    """Read up to `max_arguments` arguments from `position`, and the options before or among them."""
     options: list[str] = []
     arguments: list[str] = []
     position += source.startswith("*", position)
-    while len(arguments) < most:
+    while len(arguments) < max_arguments:
         start = position
-        while most < 9 and source[start : start + 1].isspace():  # A known count may cross spaces.
+        while max_arguments < 9 and source[start : start + 1].isspace():  # With a known count, skip spaces.
             start += 1
         if not source.startswith(("{", "["), start) or (end := group_end(source, start)) is None:
             break
@@ -67,14 +67,14 @@ def read_call(source: str, name: str, position: int, most: int = 9) -> Call:
     return Call(name, tuple(options), tuple(arguments), position)
 
 
-def replace_calls(source: str, names: str, most: int, replace: Callable[[Call], str]) -> str:
-    """Replace each command whose name matches the pattern `names`, with up to `most` of its arguments."""
+def replace_calls(source: str, names: str, max_arguments: int, replace: Callable[[Call], str]) -> str:
+    """Replace each command whose name matches the pattern `names`, along with its arguments."""
     pattern = re.compile(rf"{VERBATIM}|\\(?P<name>{names})(?![a-zA-Z])|\\.")
     pieces, done, position = [], 0, 0
     while match := pattern.search(source, position):
         position = match.end()
         if match["name"]:
-            call = read_call(source, match["name"], position, most)
+            call = read_call(source, match["name"], position, max_arguments)
             pieces += [source[done : match.start()], replace(call)]
             done = position = call.end
     return "".join([*pieces, source[done:]])

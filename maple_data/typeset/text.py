@@ -41,7 +41,7 @@ def _block(block: Node) -> str:
 
 
 def _inlines(nodes: list[Node]) -> str:
-    # NUL is in no tree, so it can mark where a displayed formula needs a line of its own.
+    # The tree never holds a NUL, so one can mark where a displayed formula needs a line of its own.
     return re.sub(r"\s*\0[\s\0]*", "\n", "".join(map(_inline, nodes))).strip("\n")
 
 

@@ -1,11 +1,12 @@
-"""The one filtered tree from which both the pages and the text are written.
+"""The document tree, from which both the pages and the text are written.
 
-It keeps of pandoc's tree only what both can show. A node is a string, or a dict with its kind under "t"
+It is pandoc's tree, reduced to what both can show. A node is a string, or a dict with its kind under "t"
 and its children under "c". Whatever is left out is left out of this tree, and counted.
 """
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from maple_data.typeset.losses import Losses
@@ -30,16 +31,16 @@ def node(kind: str, children: Iterable[Node] = (), **attributes: Any) -> Node:
 
 
 @dataclass
-class Reducer:
-    """Reduces pandoc's elements to nodes. `unread(syntax, source, is a block)` reads its raw ones."""
+class TreeBuilder:
+    """Turns pandoc's elements into nodes. `read_raw(syntax, source, is_block)` parses raw TeX and HTML."""
 
-    unread: Callable[[str, str, bool], list[Element]]
+    read_raw: Callable[[str, str, bool], list[Element]]
     losses: Losses
     _notes: list[Node] = field(default_factory=list)
     _note_count: int = 0
 
     def document(self, elements: list[Element]) -> list[Node]:
-        """Each footnote follows the block that cites it, so that both sides have one order."""
+        """Each footnote follows the block that cites it, on the pages as in the text."""
         blocks = []
         for element in elements:
             blocks += self._block(element)
@@ -47,7 +48,7 @@ class Reducer:
             self._notes = []
         return blocks
 
-    def _blocks(self, elements: list[Element]) -> list[Node]:
+    def _blocks(self, elements: Iterable[Element]) -> list[Node]:
         return [block for element in elements for block in self._block(element)]
 
     def _block(self, element: Element) -> list[Node]:
@@ -65,18 +66,14 @@ class Reducer:
         if kind == "OrderedList":
             (start, style, delimiter), items = c
             return [
-                node("item", self._blocks(item), marker=_marker(number, style["t"], delimiter["t"]))
+                node("item", self._blocks(item), marker=_list_marker(number, style["t"], delimiter["t"]))
                 for number, item in enumerate(items, start)
             ]
         if kind == "DefinitionList":
-            return [
-                block
-                for term, bodies in c
-                for block in [
-                    node("para", self._inlines(term)),
-                    *(b for y in bodies for b in self._blocks(y)),
-                ]
-            ]
+            blocks = []
+            for term, bodies in c:
+                blocks += [node("para", self._inlines(term)), *self._blocks(chain.from_iterable(bodies))]
+            return blocks
         if kind == "LineBlock":
             return [node("para", self._inlines(line)) for line in c]
         if kind == "Table":
@@ -86,7 +83,7 @@ class Reducer:
         if kind == "Div":
             return self._blocks(c[1])
         if kind == "RawBlock":
-            return self._blocks(self.unread(c[0], c[1], True))
+            return self._blocks(self.read_raw(c[0], c[1], True))
         assert kind == "HorizontalRule", kind
         return [node("rule")]
 
@@ -98,7 +95,7 @@ class Reducer:
                 blocks[-1]["c"] += self._inline(element)
                 continue
             syntax, source = element["c"]
-            inner = self.unread(syntax, source, False)
+            inner = self.read_raw(syntax, source, False)
             if inner and inner[0]["t"] == "Header":
                 blocks += [*self._blocks(inner), node("para")]
             else:
@@ -126,8 +123,8 @@ class Reducer:
         return [node("table", padded)] if rows else []
 
     def _flattened(self, elements: list[Element]) -> list[Node]:
-        """Blocks as inlines, for where blocks cannot stand."""
-        return _spaced(self._blocks(elements))
+        """Blocks as inlines, for places such as table cells."""
+        return _as_inlines(self._blocks(elements))
 
     def _inlines(self, elements: list[Element]) -> list[Node]:
         return [inline for element in elements for inline in self._inline(element)]
@@ -157,12 +154,12 @@ class Reducer:
             self.losses.add("image", c[2][0])
             return [] if c[1] == [{"t": "Str", "c": "image"}] else self._inlines(c[1])
         if kind == "RawInline":
-            return self._raw(self.unread(c[0], c[1], False), c[1])
+            return self._raw(self.read_raw(c[0], c[1], False), c[1])
         assert kind in ("Span", "Link", "Cite", "SmallCaps"), kind
         return self._inlines(c if kind == "SmallCaps" else c[1])
 
 
-def _spaced(blocks: list[Node]) -> list[Node]:
+def _as_inlines(blocks: list[Node]) -> list[Node]:
     inlines: list[Node] = []
     for block in blocks:
         if block["t"] in ("para", "heading", "cell"):
@@ -170,11 +167,11 @@ def _spaced(blocks: list[Node]) -> list[Node]:
         elif block["t"] == "listing":
             inlines += [" ", node("code", block["c"])]
         else:
-            inlines += [f" {block.get('marker', '')} ", *_spaced(block["c"])]
+            inlines += [f" {block.get('marker', '')} ", *_as_inlines(block["c"])]
     return inlines[1:] if inlines[:1] == [" "] else inlines
 
 
-def _marker(number: int, style: str, delimiter: str) -> str:
+def _list_marker(number: int, style: str, delimiter: str) -> str:
     label = str(number)
     if style.endswith("Alpha") and 1 <= number <= 26:
         label = chr(ord("a") + number - 1)

@@ -4,15 +4,15 @@ from dataclasses import dataclass
 import pymupdf
 import pytest
 
-from maple_data.typeset.page import Press
+from maple_data.typeset.page import PageCompiler
 from maple_data.typeset.pandoc import Pandoc
-from maple_data.typeset.report import Outcome
-from maple_data.typeset.worker import set_document
+from maple_data.typeset.report import DocumentResult
+from maple_data.typeset.worker import typeset_document
 
 
 @dataclass
 class Result:
-    outcome: Outcome
+    outcome: DocumentResult
     pdf: bytes
 
     @property
@@ -42,8 +42,8 @@ class Result:
 @pytest.fixture(scope="session")
 def set_text(tmp_path_factory):
     """Sets one document in this process, with the real pandoc and typst."""
-    pandoc, press = Pandoc(300), Press(tmp_path_factory.mktemp("press"))
+    pandoc, compiler = Pandoc(300), PageCompiler(tmp_path_factory.mktemp("compiler"))
     yield lambda source, syntax="markdown", preamble="": Result(
-        *set_document(pandoc, press, source, syntax, preamble)
+        *typeset_document(pandoc, compiler, source, syntax, preamble)
     )
     pandoc.close()

@@ -134,7 +134,7 @@ def test_a_glyph_that_no_font_has_leaves_both_sides_and_is_counted(set_text):
 
 def test_pages_are_read_back_for_missing_glyphs(tmp_path):
     with pytest.raises(page.PageError, match="no font has"):
-        page.Press(tmp_path).pdf([{"t": "para", "c": ["\U0001f9ea"]}])
+        page.PageCompiler(tmp_path).pdf([{"t": "para", "c": ["\U0001f9ea"]}])
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,15 @@ def test_running_again_reuses_repairs_and_mirrors_the_inputs(tmp_path):
     assert contents(out) == (pdfs, text)
 
 
+def test_an_unchanged_pdf_keeps_its_name_when_the_toolchain_changes(tmp_path):
+    source, out = write_rows(tmp_path / "a.jsonl", ["one", "two"]), tmp_path / "out"
+    typeset(source, out, workers=1)
+    before = contents(out)
+    (tmp_path / "unused.tex").write_text(r"\def\unused{x}")
+    report = typeset(source, out, workers=1, preamble=tmp_path / "unused.tex")
+    assert (report.reused, report.removed) == (0, 0) and contents(out) == before
+
+
 def test_a_killed_run_leaves_no_process_and_resumes_to_the_same_bytes(tmp_path):
     source = write_rows(tmp_path / "a.jsonl", [f"Row {n}: $x^{{{n}}}$" for n in range(150)])
     out = tmp_path / "out"

@@ -1,4 +1,4 @@
-"""The tree's last filter: formulas are converted, and what cannot be set is taken out and counted."""
+"""Convert the tree's formulas, and remove and count whatever the page cannot show."""
 
 import re
 import unicodedata
@@ -11,15 +11,15 @@ from maple_data.typeset.mathml import characters
 from maple_data.typeset.pandoc import Pandoc
 from maple_data.typeset.tree import Node, walk
 
-Missing = Callable[[Iterable[str]], set[str]]
-"""Picks out the characters that no font has."""
+FindMissing = Callable[[Iterable[str]], set[str]]
+"""Returns those of the given characters that no font has."""
 
 
-def settle(blocks: list[Node], pandoc: Pandoc, missing: Missing, losses: Losses) -> list[Node]:
+def filter_tree(blocks: list[Node], pandoc: Pandoc, missing: FindMissing, losses: Losses) -> list[Node]:
     """`blocks` with nothing left in them that the page cannot show."""
     maths = [item for item in walk(blocks) if not isinstance(item, str) and item["t"] == "math"]
     for item in maths:
-        item["tex"] = formulas.tidy(item["tex"])
+        item["tex"] = formulas.clean(item["tex"])
     keys = [(m["tex"], m["display"]) for m in maths if m["tex"] and not tex.DIAGRAM.search(m["tex"])]
     converted = formulas.convert(pandoc, keys)
     printed = {
@@ -28,7 +28,7 @@ def settle(blocks: list[Node], pandoc: Pandoc, missing: Missing, losses: Losses)
     printed.update(c for formula in converted.values() if formula.layout for c in characters(formula.layout))
     absent = missing(printed)
 
-    def formula_of(item: Node) -> Node:
+    def filter_formula(item: Node) -> Node:
         if not item["tex"]:
             return ""
         formula = converted.get((item["tex"], item["display"]))
@@ -39,7 +39,7 @@ def settle(blocks: list[Node], pandoc: Pandoc, missing: Missing, losses: Losses)
             losses.add("undefined_macro", f"\\{name}")
         return {**item, "tex": formula.tex, "layout": formula.layout}
 
-    def text_of(text: str) -> str:
+    def filter_text(text: str) -> str:
         text = unicodedata.normalize("NFC", text)
         if absent.isdisjoint(text):
             return text
@@ -48,25 +48,25 @@ def settle(blocks: list[Node], pandoc: Pandoc, missing: Missing, losses: Losses)
                 losses.add("glyph", f"U+{ord(character):04X}")
         return "".join(" " if c.isspace() and c in absent else "" if c in absent else c for c in text)
 
-    def settled(nodes: list[Node], trim: bool) -> list[Node]:
+    def filtered(nodes: list[Node], trim: bool) -> list[Node]:
         result: list[Node] = []
         for item in nodes:
             if isinstance(item, str):
-                item = text_of(item)
+                item = filter_text(item)
             elif item["t"] == "math":
-                item = formula_of(item)
+                item = filter_formula(item)
             else:
-                item = {**item, "c": settled(item["c"], item["t"] in ("para", "heading", "cell"))}
+                item = {**item, "c": filtered(item["c"], item["t"] in ("para", "heading", "cell"))}
                 if not item["c"] and item["t"] not in ("break", "rule", "cell", "item"):
                     continue
             _append(result, item)
-        return _trimmed(result) if trim else result
+        return _strip_ends(result) if trim else result
 
-    return settled(blocks, False)
+    return filtered(blocks, False)
 
 
 def _append(nodes: list[Node], item: Node) -> None:
-    """Join neighbouring strings, with one space where something between two spaces has gone."""
+    """Append `item`, joining adjacent strings without doubling the space between them."""
     if not isinstance(item, str):
         nodes.append(item)
     elif nodes and not isinstance(nodes[-1], str) and nodes[-1].get("display"):
@@ -77,7 +77,7 @@ def _append(nodes: list[Node], item: Node) -> None:
         nodes.append(item)
 
 
-def _trimmed(inlines: list[Node]) -> list[Node]:
+def _strip_ends(inlines: list[Node]) -> list[Node]:
     """Without line breaks and stray spaces at either end. Two or more leading spaces are an indent."""
     inlines = list(inlines)
     for end, stray in ((0, r"^ (?! )|^\s+$"), (-1, r"\s+$")):
