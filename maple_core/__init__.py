@@ -1,1 +1,1 @@
-"""What both commands share: errors, the terminal, config files and text files."""
+"""What both commands share: errors, output, configs, finding and reading files, child processes."""

@@ -1,4 +1,4 @@
-"""How the commands talk: results on stdout, progress and logs on stderr, errors as sentences.
+"""Output of the commands: results on stdout, progress and logs on stderr, errors as sentences.
 
     @app.command()
     def info(dataset: str, json: JsonFlag = False) -> None:
@@ -66,7 +66,7 @@ class Output:
 
 @contextlib.contextmanager
 def command(as_json: bool, extra: str) -> Iterator[Output]:
-    """Run a command's body. `extra` is the one to suggest if a package turns out to be missing."""
+    """Run a command's body. `extra` is the pip extra to suggest if a package is missing."""
     output = Output()
     for package in _PACKAGES:
         logger = logging.getLogger(package)

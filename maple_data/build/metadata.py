@@ -29,7 +29,7 @@ def read_metadata(path: str) -> Metadata:
     """Each row's other columns, by the file that its key column names."""
     table: Metadata = {}
     try:
-        for row in read_rows(path):
+        for row in read_rows(path, _KEYS):
             key = row.column(*_KEYS)
             if key is None or row.get(key) is None:
                 raise UsageError(f"{row.where} names no file. Give it one of the columns {', '.join(_KEYS)}.")

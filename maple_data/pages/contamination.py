@@ -1,9 +1,11 @@
 """Finds benchmark questions in a page's text layer.
 
 A question is LaTeX source and a page is extracted text, so both are first reduced to what they share:
-letters, digits, + and =, with no spaces. A page then matches a question if it holds all of it, in nearly
-the same order, or a run of `RUN` characters from it that is no stock phrase. A table of hashed seeds,
-the rarest of each stretch of each question, finds the few places where that is worth checking.
+letters, digits, + and =, with no spaces. A page matches a question if it contains the whole question, in
+nearly the same order, or `MIN_OVERLAP` consecutive characters of it that are not a common phrase.
+
+The search is seed-and-extend. Each question is cut into segments, and the rarest 8-gram of each segment is
+indexed as a seed. A question is compared with a page only where enough of its seeds line up.
 """
 
 import hashlib
@@ -20,11 +22,11 @@ from numpy.typing import NDArray
 from maple_core.errors import MapleError, UsageError
 from maple_data.pages.question_files import read_questions
 
-RUN = 50
-"""Characters, which are about twelve words."""
-_SEED = 8
-_STOCK = 3  # A run that this many questions share says nothing about any one of them.
-_SLACK = 24
+MIN_OVERLAP = 50
+"""In characters: about twelve words."""
+_SEED_LENGTH = 8
+_COMMON_PHRASE_COUNT = 3  # A phrase that occurs this often among the questions does not identify one.
+_SLACK = 24  # Characters by which the text on a page may be displaced.
 FORMAT_VERSION = 1
 
 _GREEK = (
@@ -34,10 +36,10 @@ _GREEK = (
 _FUNCTIONS = (
     "sin cos tan cot sec csc sinh cosh tanh arcsin arccos arctan log ln lg exp lim max min det gcd deg"
 )
-_PRINTS = {name: chr(ord("α") + i) for i, name in enumerate(_GREEK.split()) if name != "final"}
-_PRINTS |= {f"var{name}": letter for name, letter in _PRINTS.items()}
-_PRINTS |= {name: name for name in [*_FUNCTIONS.split(), "dim", "ker", "arg", "sup", "inf", "mod", "lcm"]}
-_PRINTS |= {"pmod": "mod", "bmod": "mod", "ell": "l"}
+_PRINTED_AS = {name: chr(ord("α") + i) for i, name in enumerate(_GREEK.split()) if name != "final"}
+_PRINTED_AS |= {f"var{name}": letter for name, letter in _PRINTED_AS.items()}
+_PRINTED_AS |= {name: name for name in [*_FUNCTIONS.split(), "dim", "ker", "arg", "sup", "inf", "mod", "lcm"]}
+_PRINTED_AS |= {"pmod": "mod", "bmod": "mod", "ell": "l"}
 _TEX = re.compile(
     r"\\(?:begin\{(?:array|tabular)\}(?:\[\w\])?\s*\{(?:[^{}]|\{[^{}]*\})*\}"
     r"|(?:begin|end|[hv]space\*?|[hv]?phantom|label|color|cline)\{[^{}]*\}|\\(?:\[\d+\w\w\])?|([a-zA-Z]+))"
@@ -49,7 +51,7 @@ _KEPT[0x2B0:0x370] = False  # Accents that count as letters.
 
 def normalise(text: str) -> str:
     """The same string for a formula's source and for its text layer: `\\sin^2\\theta` and `sin² 𝜃`."""
-    text = _TEX.sub(lambda match: _PRINTS.get((match[1] or "").lower(), ""), _DRAWING.sub("", text))
+    text = _TEX.sub(lambda match: _PRINTED_AS.get((match[1] or "").lower(), ""), _DRAWING.sub("", text))
     codes = _codes(unicodedata.normalize("NFKD", text.replace("≠", "").replace("\u0338=", "")).casefold())
     return codes[_KEPT[np.minimum(codes, 0xFFFF)]].tobytes().decode("utf-32-le")
 
@@ -59,11 +61,11 @@ def _codes(text: str) -> NDArray[np.uint32]:
 
 
 def _hashes(text: str) -> NDArray[np.uint32]:
-    """One for each position at which a whole seed begins."""
+    """The hash of each 8-gram of `text`."""
     codes = _codes(text)
-    count = max(len(codes) - _SEED + 1, 0)
+    count = max(len(codes) - _SEED_LENGTH + 1, 0)
     hashes = np.zeros(count, np.uint32)
-    for offset in range(_SEED):
+    for offset in range(_SEED_LENGTH):
         hashes += codes[offset : offset + count]
         hashes *= np.uint32(0x9E3779B1)
     return hashes
@@ -71,6 +73,8 @@ def _hashes(text: str) -> NDArray[np.uint32]:
 
 @dataclass(frozen=True, eq=False)
 class Questions:
+    """An index of benchmark questions, to match pages against. `load_questions` makes one."""
+
     digest: str
     """A hash of the questions checked, whatever their files are called and in whatever order."""
     too_short: int
@@ -78,10 +82,10 @@ class Questions:
     _text: str  # The normalised questions, each followed by a line break.
     _starts: NDArray[np.int64]  # [questions + 1], into _text.
     _places: tuple[str, ...]
-    _needed: NDArray[np.uint8]  # [questions], the seeds that make a place worth checking.
+    _min_seeds: NDArray[np.uint8]  # [questions], how many seeds must line up before a comparison.
     _seeds: NDArray[np.uint32]  # Sorted hashes.
     _positions: NDArray[np.uint32]  # Of each seed, in _text.
-    _sieve: NDArray[np.uint8]  # One bit for each value of a seed's top 24 bits.
+    _prefilter: NDArray[np.uint8]  # A bit for each value of a hash's top 24 bits, set if a seed has it.
 
     def __len__(self) -> int:
         """The distinct questions that are checked."""
@@ -114,16 +118,16 @@ class Questions:
         for index, start in self._candidates(page):
             question = self._text[self._starts[index] : self._starts[index + 1] - 1]
             window = page[max(start - _SLACK, 0) : max(start + len(question) + _SLACK, 0)]
-            if _holds_all(window, question):
+            if _contains_question(window, question):
                 return self._places[index]
-            if partial is None and self._shares_run(window, question):
+            if partial is None and self._overlaps(window, question):
                 partial = self._places[index]
         return partial
 
     def _candidates(self, page: str) -> Iterator[tuple[int, int]]:
-        """Each question that enough seeds put at one place on the page, and where it would begin."""
+        """The index of each question whose seeds line up on the page, and where it would begin."""
         hashes = _hashes(page)
-        at = np.flatnonzero(self._sieve[hashes >> 11] >> (hashes >> 8 & 7) & 1)
+        at = np.flatnonzero(self._prefilter[hashes >> 11] >> (hashes >> 8 & 7) & 1)
         first, last = (self._seeds.searchsorted(hashes[at], side) for side in ("left", "right"))
         counts = last - first
         seeds = np.repeat(last - counts.cumsum(), counts) + np.arange(counts.sum())
@@ -131,7 +135,7 @@ class Questions:
         index = self._starts.searchsorted(positions, "right") - 1
         begins = np.repeat(at, counts) - (positions - self._starts[index])
         keys = np.sort((index << 32) + begins + 2**31)
-        ahead = np.arange(len(keys)) + self._needed[keys >> 32] - 1
+        ahead = np.arange(len(keys)) + self._min_seeds[keys >> 32] - 1
         close = (ahead < len(keys)) & (keys[np.minimum(ahead, len(keys) - 1)] - keys <= _SLACK)
         previous = -_SLACK
         for key in keys[close].tolist():
@@ -139,15 +143,15 @@ class Questions:
                 previous = key
                 yield key >> 32, (key & 0xFFFFFFFF) - 2**31
 
-    def _shares_run(self, window: str, question: str) -> bool:
-        runs = (question[i : i + RUN] for i in range(len(question) - RUN + 1))
+    def _overlaps(self, window: str, question: str) -> bool:
+        runs = (question[i : i + MIN_OVERLAP] for i in range(len(question) - MIN_OVERLAP + 1))
         shared = [run for run in runs if run in window]
-        # Counting and sums such as x1+x2+x3 are long, and in every book: ask for the variety of prose.
+        # Sequences such as x1+x2+x3 are in every book, so an overlap must have as many letters as prose.
         varied = [run for run in shared if len(set(filter(str.isalpha, run))) >= 10]
-        return any(self._text.count(run) < _STOCK for run in varied[:: -RUN // 5][:20])
+        return any(self._text.count(run) < _COMMON_PHRASE_COUNT for run in varied[:: -MIN_OVERLAP // 5][:20])
 
 
-def _holds_all(window: str, question: str) -> bool:
+def _contains_question(window: str, question: str) -> bool:
     """Typesetters emit scripts, limits and fractions in their own order, so near characters may swap."""
     if question in window:
         return True
@@ -155,7 +159,7 @@ def _holds_all(window: str, question: str) -> bool:
     triples = [question[i : i + 3] in window for i in range(size - 2)]
     if sum(triples) < 0.6 * len(triples):
         return False
-    # Slide a stretch of the question's length, counting what it lacks.
+    # Slide a window of the question's length, counting the question's characters that it lacks.
     lacking, absent = Counter(question), size
     for position, character in enumerate(window):
         absent -= lacking[character] > 0
@@ -192,7 +196,7 @@ def load_questions(paths: Sequence[str]) -> Questions:
 
 
 def _is_specific(question: str, normalised: str) -> bool:
-    """Many a page asks which of the following is true. A number, or CJK, makes a shorter question rare."""
+    """Whether a question is too long to match by chance. One with a number or CJK needs fewer characters."""
     has_number, has_formula = re.search(r"\d|[\u2e80-\ud7af]", normalised), re.search(r"[$\\]", question)
     return len(normalised) >= (10 if has_number else 20 if has_formula else 32)
 
@@ -203,30 +207,28 @@ def _index(places: dict[str, str], too_short: int) -> Questions:
     hashes = _hashes(text)
     _, inverse, counts = np.unique(hashes, return_inverse=True, return_counts=True)
     frequency = counts[inverse]
-    chosen, needed = [], []
+    chosen, min_seeds = [], []
     for start, question in zip(starts.tolist(), places, strict=False):
-        # Any RUN characters of a long question hold four whole stretches, and so four seeds.
-        stretch, count = (
-            8 if len(question) >= 2 * RUN else 4 if len(question) >= 32 else 1,
-            len(question) - _SEED + 1,
-        )
-        padded = np.full(-(-count // stretch) * stretch, len(text))
+        # Any overlap with a long question covers four whole segments, and so four seeds.
+        segment = 8 if len(question) >= 2 * MIN_OVERLAP else 4 if len(question) >= 32 else 1
+        count = len(question) - _SEED_LENGTH + 1
+        padded = np.full(-(-count // segment) * segment, len(text))
         padded[:count] = frequency[start : start + count]
-        rarest = padded.reshape(-1, stretch).argmin(1)
-        chosen.append(start + np.arange(0, len(padded), stretch) + rarest)
-        needed.append(min(4, 1 + len(rarest) // 6))
+        rarest = padded.reshape(-1, segment).argmin(1)
+        chosen.append(start + np.arange(0, len(padded), segment) + rarest)
+        min_seeds.append(min(4, 1 + len(rarest) // 6))
     positions = np.concatenate(chosen)
     positions = positions[np.argsort(hashes[positions], kind="stable")].astype(np.uint32)
-    sieve = np.zeros(2**24, bool)
-    sieve[hashes[positions] >> 8] = True
+    prefilter = np.zeros(2**24, bool)
+    prefilter[hashes[positions] >> 8] = True
     return Questions(
         hashlib.sha256(text.encode()).hexdigest(),
         too_short,
         text,
         starts,
         tuple(places.values()),
-        np.array(needed, np.uint8),
+        np.array(min_seeds, np.uint8),
         hashes[positions],
         positions,
-        np.packbits(sieve, bitorder="little"),
+        np.packbits(prefilter, bitorder="little"),
     )

@@ -1,4 +1,4 @@
-"""The documents in the user's files, as a stream."""
+"""Finding and reading the documents to typeset."""
 
 import itertools
 import json
@@ -10,7 +10,7 @@ from pathlib import Path
 from maple_core import files as finder
 from maple_core.errors import MapleError, UsageError
 from maple_core.rows import QUESTION_COLUMNS, RESPONSE_COLUMNS, SOLUTION_COLUMNS, TEXT_COLUMNS, Row
-from maple_core.textfiles import TABLE_SUFFIXES, content_suffix, read_lines, read_rows
+from maple_core.textfiles import TABLE_SUFFIXES, content_suffix, read_lines, read_rows, read_text
 
 SYNTAXES = ("markdown", "latex", "text")
 MOST_CHARACTERS = 20_000_000
@@ -78,7 +78,7 @@ def _is_known(file: str) -> bool:
 def read_documents(
     files: Sequence[str], syntax: str | None, fields: Sequence[str]
 ) -> Iterator[SourceDocument]:
-    """One document a file, or a row of a table. What cannot be read is a document too, with the reason.
+    """One document for each file, or for each row of a table. Unreadable ones are included, with the reason.
 
     If the first thousand are all unreadable, this call fails at once: a wrong option must not empty
     the output of an earlier run.
@@ -99,9 +99,12 @@ def _documents(files: Sequence[str], syntax: str | None, fields: Sequence[str]) 
             if suffix in (".jsonl", ".ndjson") and not next(read_lines(file), "").startswith("["):
                 yield from _from_lines(file, syntax or "markdown", fields)
             elif suffix in TABLE_SUFFIXES:
-                yield from (_from_row(row, syntax or "markdown", fields) for row in read_rows(file))
+                rows = read_rows(file, fields or TEXT_COLUMNS + QUESTION_COLUMNS)
+                yield from (_from_row(row, syntax or "markdown", fields) for row in rows)
             else:
-                yield SourceDocument(file, None, _bounded(file), syntax or _SUFFIXES[suffix])
+                yield SourceDocument(
+                    file, None, read_text(file, MOST_CHARACTERS), syntax or _SUFFIXES[suffix]
+                )
         except MapleError as error:
             rest = " No later row was read." if suffix in TABLE_SUFFIXES else ""
             yield SourceDocument(file, None, unreadable=f"{error}{rest}")
@@ -122,15 +125,6 @@ def _from_lines(file: str, syntax: str, fields: Sequence[str]) -> Iterator[Sourc
         yield _from_row(
             Row(values if isinstance(values, dict) else {"text": values}, file, number), syntax, fields
         )
-
-
-def _bounded(file: str) -> str:
-    lines, size = [], 0
-    for line in read_lines(file):
-        lines.append(line)
-        if (size := size + len(line)) > MOST_CHARACTERS:
-            raise MapleError(_TOO_LONG)
-    return "".join(lines)
 
 
 def _from_row(row: Row, syntax: str, fields: Sequence[str]) -> SourceDocument:

@@ -10,7 +10,7 @@ from fsspec.core import url_to_fs
 
 from maple_core.errors import MapleError, UsageError
 from maple_core.files import find_files, is_url
-from maple_core.rows import TEXT_COLUMNS, Row
+from maple_core.rows import QUESTION_COLUMNS, TEXT_COLUMNS, Row
 from maple_core.textfiles import content_suffix, read_lines, read_rows
 from maple_train.config import TextSource
 from maple_train.config_file import DOCUMENT_SUFFIXES, TEXT_SUFFIXES, is_hub_dataset
@@ -111,10 +111,11 @@ def _hub_rows(source: TextSource, name: str, commit: str) -> Iterator[Row]:
 
 def records(located: Located) -> Iterator[Row]:
     """The rows of a source of tables, up to its limit."""
+    columns = [located.source.field or "messages", *QUESTION_COLUMNS]
     rows = (
         _hub_rows(located.source, *located.hub)
         if located.hub
-        else itertools.chain.from_iterable(map(read_rows, located.files))
+        else (row for path in located.files for row in read_rows(path, columns))
     )
     return itertools.islice(rows, located.source.limit)
 
@@ -137,7 +138,7 @@ def _all_pieces(located: Located) -> Iterator[Piece]:
         if content_suffix(path) in DOCUMENT_SUFFIXES:
             yield from _file_pieces(path)
         else:
-            yield from (_row_piece(row, field) for row in read_rows(path))
+            yield from (_row_piece(row, field) for row in read_rows(path, [field] if field else TEXT_COLUMNS))
 
 
 def _row_piece(row: Row, field: str | None) -> Piece:

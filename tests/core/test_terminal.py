@@ -1,5 +1,7 @@
 import json
+import logging
 import os
+import signal
 import subprocess
 import sys
 
@@ -7,7 +9,7 @@ import pytest
 import typer
 
 from maple_core.errors import UsageError
-from maple_core.terminal import command, printable
+from maple_core.terminal import command, counted, printable
 
 
 def test_stdout_holds_only_the_json_object(capfd):
@@ -46,3 +48,29 @@ def test_help_imports_nothing_heavy(package):
     imported = {row.rpartition("|")[2].strip() for row in done.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"torch", "numpy", "pyarrow", "ray", "pymupdf", "transformers"}
+
+
+def test_a_name_cannot_forge_a_line_of_a_result_a_log_or_an_error(capfd):
+    name = "a\nDone.\r\u2028.pdf"
+    with command(False, "data") as output:
+        logging.getLogger("maple_data").warning("Skipped %s", name)
+        output.result({}, ["Failed:", name])
+    with pytest.raises(typer.Exit), command(False, "data"):
+        raise UsageError("Two lines:", name)
+    printed, escaped = capfd.readouterr(), r"a\nDone.\r\u2028.pdf"
+    assert printed.out.splitlines() == ["Failed:", escaped]
+    assert printed.err.splitlines() == [f"Warning: Skipped {escaped}", "Error: Two lines:", escaped]
+
+
+def test_sigterm_ends_a_command_with_a_sentence(capfd):
+    before = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(typer.Exit) as stopped, command(False, "data"):
+        signal.raise_signal(signal.SIGTERM)
+    assert stopped.value.exit_code == 143
+    assert "Terminated" in capfd.readouterr().err
+    assert signal.getsignal(signal.SIGTERM) == before
+
+
+def test_counted_nouns():
+    assert [counted(n, "page") for n in (0, 1, 2000)] == ["0 pages", "1 page", "2,000 pages"]
+    assert counted(2, "file is", "files are") == "2 files are"

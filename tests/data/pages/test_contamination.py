@@ -8,7 +8,7 @@ import pymupdf
 import pytest
 
 from maple_core.errors import MapleError, UsageError
-from maple_data.pages.contamination import RUN, Questions, load_questions, normalise
+from maple_data.pages.contamination import MIN_OVERLAP, Questions, load_questions, normalise
 from maple_data.pages.text import extract_text
 from maple_data.typeset import typeset
 
@@ -74,13 +74,17 @@ def test_any_long_run_is_found_anywhere_on_a_page(tmp_path):
     def letters(count):
         return "".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=count))
 
-    texts = [letters(rng.randint(RUN, 400)) for _ in range(200)]
+    texts = [letters(rng.randint(MIN_OVERLAP, 400)) for _ in range(200)]
     questions = load_questions([write(tmp_path / "r.jsonl", texts)])
     for line, text in enumerate(texts, 1):
-        start = rng.randint(0, len(text) - RUN)
-        page = letters(rng.choice([0, 3, 900])) + text[start : start + RUN] + letters(rng.choice([0, 900]))
+        start = rng.randint(0, len(text) - MIN_OVERLAP)
+        page = (
+            letters(rng.choice([0, 3, 900]))
+            + text[start : start + MIN_OVERLAP]
+            + letters(rng.choice([0, 900]))
+        )
         assert questions.match(page) == f"r.jsonl:{line}"
-        assert questions.match(letters(500) + text[start : start + RUN // 2] + letters(500)) is None
+        assert questions.match(letters(500) + text[start : start + MIN_OVERLAP // 2] + letters(500)) is None
 
 
 def test_source_and_text_layer_normalise_alike():
@@ -146,3 +150,9 @@ def test_typeset_math500_is_found_and_a_textbook_is_not(test_data, tmp_path):
     assert sum(any(questions.match(extract_text(page)) for page in pdf) for pdf in documents) >= 95
     with pymupdf.open(test_data / "corpus/textbook-abstract-algebra.pdf") as book:
         assert not any(questions.match(extract_text(page)) for page in book)
+
+
+def test_a_blank_question_column_does_not_hide_the_problem(tmp_path):
+    problem = "How many positive whole-number divisors does 196 have?"
+    (tmp_path / "q.csv").write_text(f"question,problem\n,{problem}\n")
+    assert load_questions([str(tmp_path / "q.csv")]).match(f"Exercise 4. {problem}") == "q.csv:2"

@@ -91,7 +91,7 @@ def test_every_form_of_the_same_documents_reads_the_same(opened, tmp_path, form)
     ("row", "problem"),
     [
         ('{"text": "cut', "not valid JSON"),
-        ('{"body": "x"}', "columns are: body"),
+        ('{"essay": "x"}', "columns are: essay"),
         ('{"text": null}', "no value for 'text'"),
         ('{"text": ["x"]}', "has a list"),
         ('{"text": "\\ud800"}', "surrogate"),
