@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from maple_core.errors import MapleError, UsageError
+from maple_core.files import InputFile
 from maple_core.terminal import counted
 from maple_core.textfiles import read_rows
-from maple_data.build.discover import InputFile
 from maple_data.dataset.parquet_shard import COLUMN_NAMES
 from maple_data.dataset.tables import FAILED, REMOVED, FileRecord
 

@@ -86,7 +86,7 @@ def _hub_commit(name: str, revision: str | None) -> str:
         return str(HfApi().dataset_info(name, revision=revision).sha)
     except Exception as error:  # The client's network errors share no base class.
         raise UsageError(
-            f"{name} is neither a local path nor a hub dataset that can be reached ({_first_line(error)}). "
+            f"{name} is no file or folder here, and was not found on the hub ({_first_line(error)}). "
             "Check the name, the network, and for a private dataset `hf auth login`."
         ) from None
 
