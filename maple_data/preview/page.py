@@ -11,7 +11,7 @@ from maple_core.errors import UsageError
 from maple_core.files import escaped_name
 from maple_core.terminal import byte_size, progress
 from maple_data.dataset import Dataset
-from maple_data.dataset.stored_vae import load_stored_vae
+from maple_data.dataset.format.stored_vae import load_stored_vae
 from maple_data.preview.originals import Originals
 from maple_data.preview.samples import SamplePage, choose_pages, data_uri, make_sample
 from maple_data.preview.statistics import drop_reasons, histograms

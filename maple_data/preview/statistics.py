@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from maple_data.dataset import Dataset
-from maple_data.dataset.tables import PRIMARY, WRITTEN
+from maple_data.dataset.format.tables import PRIMARY, WRITTEN
 from maple_data.vae import TILE
 
 EXAMPLES = 20

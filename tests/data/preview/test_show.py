@@ -19,10 +19,9 @@ from typer.testing import CliRunner
 from maple_data import open_dataset
 from maple_data.cli import app
 from maple_data.dataset import Page, remove, write_dataset
-from maple_data.dataset.draft import Draft, hold
-from maple_data.dataset.publish import publish
-from maple_data.dataset.reader import INPUTS
-from maple_data.dataset.tables import FAILED, FileRecord
+from maple_data.dataset.format.tables import FAILED, FileRecord
+from maple_data.dataset.layout import INPUTS
+from maple_data.dataset.writing.transaction import open_transaction
 from maple_data.pages.foreground import detect_foreground
 from maple_data.pages.render import render_page
 from maple_data.preview import show
@@ -69,11 +68,10 @@ def dataset(built, tmp_path):
     """Without images, with its files' sizes as a build records them, and with one file that failed."""
     pdfs, pages = built
     write_dataset((dataclasses.replace(page, png=None) for page in pages), tmp_path / "dataset")
-    with hold(tmp_path / "dataset") as (store, lease, manifest):
-        draft = Draft(store, lease, manifest)
-        draft.files = [dataclasses.replace(f, size=(pdfs / f.source).stat().st_size) for f in draft.files]
-        draft.files.append(FileRecord(f"bad {NAME}", "f" * 64, 0, FAILED, "not_pdf", DETAIL))
-        publish(draft)
+    with open_transaction(tmp_path / "dataset") as transaction:
+        files = [dataclasses.replace(f, size=(pdfs / f.source).stat().st_size) for f in transaction.files]
+        transaction.files = [*files, FileRecord(f"bad {NAME}", "f" * 64, 0, FAILED, "not_pdf", DETAIL)]
+        transaction.publish()
     return tmp_path / "dataset"
 
 
