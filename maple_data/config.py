@@ -15,58 +15,78 @@ from pydantic import (
 )
 
 from maple_core.settings import Section
-from maple_data.dataset.manifest import Format
+from maple_data.dataset.format.manifest import Format
 
 
 def _path(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
 Location = Annotated[str, BeforeValidator(_path)]
-Locations = Annotated[tuple[Location, ...], BeforeValidator(_listed)]
+Locations = Annotated[tuple[Location, ...], BeforeValidator(_as_list)]
 
 
 class BuildConfig(Section):
-    """Options left at None are the existing dataset's, or the defaults for a new one."""
+    """The options of a build.
+
+    Those from `format` to `decontaminate` are fixed when a dataset is made. Later builds take them from the
+    dataset, and refuse another value.
+    """
 
     pdfs: Locations
     """Folders, files, globs or URLs, or text files that list paths."""
     out: Location = "maple-dataset"
+    """The dataset's folder or fsspec URL."""
 
-    # Fixed when a dataset is made.
     format: Format | None = None
+    """The container: zarr, or Parquet for `datasets.load_dataset`. Default: zarr."""
     vae: Location | None = None
+    """`page` (built in), a folder, or a hub id as `user/name[/subfolder][@revision]`. Default: page."""
     max_tiles: Annotated[int, Field(ge=1, le=128)] | None = None
-    """256 px tiles that a page may fill. Positions are 16-bit, which allows 128."""
+    """How many 256 px tiles a page may fill. A4 renders at 905 x 1280 in 20. Default: 20."""
     images: bool | None = None
+    """Also store each page as a PNG, for the pixel loss. Default: false."""
     min_tokens: PositiveInt | None = None
+    """Drop pages with fewer foreground cells. Default: 1."""
     max_tokens: PositiveInt | None = None
+    """Drop pages with more foreground cells. Default: no limit."""
     deduplicate: bool | None = None
-    """Drop pages whose pixels equal another's."""
+    """Drop a page whose pixels equal another's. Default: true."""
     decontaminate: Locations = ()
+    """Files of benchmark questions. Pages that hold one are dropped."""
 
-    # Free to change from one build to the next.
     metadata: Location | None = None
-    password: Annotated[tuple[str, ...], BeforeValidator(_listed), Field(repr=False)] = ()
+    """A table with a row for each file. Its columns become `page.metadata`."""
+    password: Annotated[tuple[str, ...], BeforeValidator(_as_list), Field(repr=False)] = ()
+    """Passwords to try on locked files. They are never stored."""
     limit: NonNegativeInt | None = None
-    """Stop when the dataset accounts for this many pages."""
+    """Stop when the dataset has this many pages, dropped ones included. Files are taken in order of name."""
     retry_failed: bool = False
+    """Try failed files and pages again."""
     strict: bool = False
     """The command exits with 3 if any file or page failed."""
     workers: PositiveInt | None = None
+    """Worker processes. Default: one a core, if each gets 1 GB of memory (2.5 GB with a diffusers VAE)."""
     device: str = "cpu"
+    """Where the VAE runs: `cpu`, `cuda`, `cuda:N` or `mps`."""
     ray_address: str | None = None
+    """The Ray cluster to join. Default: a private Ray on this machine."""
     shard_pages: Annotated[int, Field(ge=1, le=10_000)] = 512
+    """The most pages in a shard. A shard also ends at 64 MB, or after 30 seconds of work."""
     page_timeout: Annotated[float, Field(gt=0, le=86_400)] = 60
     """Seconds to open a file, or to render a page."""
     page_memory_mb: Annotated[float, Field(ge=200)] = 2048
+    """A page fails if the renderer's process needs more memory than this."""
     max_file_mb: PositiveFloat = 4096
+    """A larger file fails before it is read."""
     max_file_pages: PositiveInt = 100_000
+    """A file with more pages fails."""
     max_image_megapixels: PositiveFloat = 1000
+    """A page that holds a larger image fails before the image is decoded."""
 
     @field_validator("pdfs", "out")
     @classmethod

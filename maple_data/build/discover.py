@@ -32,13 +32,15 @@ def find_pdfs(inputs: Sequence[str | os.PathLike[str]]) -> list[InputFile]:
         files = _pdfs_in(os.path.expanduser(name))
         if not files:
             raise MapleError(
-                f"There are no PDFs in {_shown(given)}. Folders are searched for *.pdf, in any case."
+                f"There are no PDFs in {_without_query(given)}. Folders are searched for *.pdf, in any case."
             )
         for file in files:
             found.setdefault(file.path, file)
     places = Counter(file.origin for file in found.values() if is_web(file.path))
-    if twins := [file for file in found.values() if is_web(file.path) and places[file.origin] > 1]:
-        raise UsageError(f"{_shown(twins[0].path)} is given more than once, differing only in its signature.")
+    if repeated := [file for file in found.values() if is_web(file.path) and places[file.origin] > 1]:
+        raise UsageError(
+            f"{_without_query(repeated[0].path)} is given more than once, differing only in its signature."
+        )
     return sorted(found.values(), key=lambda file: (file.source, file.path))
 
 
@@ -48,7 +50,7 @@ def local_roots(files: Iterable[InputFile]) -> list[str]:
     return sorted({file.path.rsplit("/", file.source.count("/") + 1)[0] or "/" for file in local})
 
 
-def _shown(path: str) -> str:
+def _without_query(path: str) -> str:
     return path.partition("?")[0] if is_web(path) else path
 
 
@@ -60,9 +62,9 @@ def _is_pdf_name(path: str) -> bool:
 def _pdfs_in(name: str) -> list[InputFile]:
     if not (is_url(name) or is_glob(name) or os.path.lexists(name)):
         raise UsageError(f"--pdfs {name} does not exist.")
-    is_list = content_suffix(_shown(name)) in _LIST_SUFFIXES
+    is_list = content_suffix(_without_query(name)) in _LIST_SUFFIXES
     if is_list and (is_url(name) or not (is_glob(name) or os.path.isdir(name))):
-        return list(_listed(name))
+        return list(_read_list(name))
     if is_web(name):
         return [remote_file(name, posixpath.basename(unquote(urlsplit(name).path)) or "document.pdf")]
     return _search(name.rstrip("/") if is_glob(name) and not is_url(name) else name)
@@ -80,7 +82,7 @@ def _listed_folder(folder: str, root: str) -> Iterator[InputFile]:
         yield replace(file, path=path, source=escaped_name(os.path.relpath(path, root)))
 
 
-def _listed(listing: str) -> Iterator[InputFile]:
+def _read_list(listing: str) -> Iterator[InputFile]:
     """One path or URL a line. Sources are relative to the list's folder, or else to the paths' common one."""
     base = posixpath.dirname(listing) if is_url(listing) else os.path.realpath(os.path.dirname(listing))
     local, urls = [], []

@@ -7,21 +7,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from maple_data.build.choices import choose
-from maple_data.build.discover import InputFile, find_pdfs
-from maple_data.build.driver import worker_setup
+from maple_core.files import InputFile
+from maple_data.build.cluster import available_resources
+from maple_data.build.discover import find_pdfs
 from maple_data.build.inventory import Inventory
 from maple_data.build.metadata import read_metadata
-from maple_data.build.plan import Piece
-from maple_data.build.pool import count_workers
-from maple_data.build.worker import PROBE, Worker
+from maple_data.build.options import resolve_options
+from maple_data.build.plan import PageRange
+from maple_data.build.pool import size_pool
+from maple_data.build.worker import Worker, WorkerSetup
 from maple_data.config import BuildConfig
-from maple_data.dataset.draft import existing_manifest, new_manifest
-from maple_data.dataset.publish import stored_bytes
+from maple_data.dataset.format.manifest import new_manifest
+from maple_data.dataset.format.stored_vae import store_vae
+from maple_data.dataset.format.tables import FileRecord, file_records, scan_table, stored_bytes
 from maple_data.dataset.reader import read_inputs
-from maple_data.dataset.store import open_store
-from maple_data.dataset.stored_vae import store_vae
-from maple_data.dataset.tables import FileRecord, file_records, scan_table
+from maple_data.dataset.storage import open_store
+from maple_data.dataset.writing.transaction import existing_manifest
 
 _SAMPLE_FILES = 200
 _SAMPLE_PAGES = 96
@@ -33,57 +34,63 @@ class Estimate:
     """What a build of the new and changed files would add. Duplicate pages are not foreseen."""
 
     files: int
+    """PDFs in the input."""
     new_files: int
+    """Those that are new or changed."""
     pages: int
+    """Pages to process."""
     tokens: int
+    """Foreground cells to store."""
     bytes: int
+    """The size of the new shards."""
     seconds: float
     """Without start-up, on `workers` cores like this machine's."""
     workers: int
+    """The workers that the build would start."""
     sampled_files: int
+    """Files whose pages were counted for the estimate."""
     sampled_pages: int
+    """Pages that were built for the estimate."""
 
 
 def estimate(config: BuildConfig) -> Estimate:
-    """Writes nothing to `config.out`. The sample is built in this process, on this machine."""
+    """Estimate a build from a sample, which is built in this process. Nothing is written to `config.out`."""
     found, store = find_pdfs(config.pdfs), open_store(config.out)
     if config.metadata:
         read_metadata(config.metadata)
     existing = existing_manifest(store)
-    choices = choose(config, store, existing)
-    # Files are known to be done only if the dataset has no pages pending.
-    done = existing and not existing.summary.pending and existing.tables
-    inventory = Inventory(
-        file_records(scan_table(store, done.files)) if done else [],
-        [],
-        read_inputs(store),
-        config.retry_failed,
-    )
-    present = {file.origin for file in found}
-    new = [file for file in found if inventory.recall(file, present) is None]
+    options = resolve_options(config, store, existing)
+    # Which files are finished is known only if the dataset has no pages pending.
+    tables = existing and not existing.summary.pending and existing.tables
+    finished = file_records(scan_table(store, tables.files)) if tables else []
+    new = Inventory(found, finished, [], read_inputs(store), config.retry_failed).unknown
     sample = random.Random(0).sample(new, min(len(new), _SAMPLE_FILES))
 
     with tempfile.TemporaryDirectory(prefix="maple-") as folder:
         scratch = open_store(folder)
         if existing is None:
-            assert choices.vae is not None
-            vae = store_vae(scratch, choices.vae, cell=0, channels=0)
+            assert options.vae is not None
+            vae = store_vae(scratch, options.vae, cell=0, channels=0)
         else:
             vae = existing.vae
             for file in vae.files:
                 scratch.write(file.name, store.read_checked(file))
-        setup = worker_setup(config, scratch, choices, vae, found)
-        workers = count_workers(setup)
-        scratch.write(PROBE, setup.probe)
+        setup = WorkerSetup(config, scratch.location, options.settings, vae, options.questions, None)
+        workers = (
+            config.workers or size_pool(setup, available_resources(config.ray_address, config.device))[0]
+        )
         worker = Worker()
-        facts = worker.start(setup)
+        loaded = worker.start(setup)
+        vae = vae.changed(cell=loaded.cell, channels=loaded.channels)
         try:
             start = time.monotonic()
-            surveyed = [(file, worker.survey([file])[0]) for file in sample]
-            survey_seconds = time.monotonic() - start
-            documents = list({record.doc_id: (f, record) for f, record in surveyed if record.pages}.values())
-            vae = vae.model_copy(update={"cell": facts.cell, "channels": facts.channels})
-            result = worker.process(new_manifest(choices.format, vae, choices.settings), _pieces(documents))
+            scanned = [(file, worker.scan([file])[0]) for file in sample]
+            scan_seconds = time.monotonic() - start
+            documents = list({record.doc_id: (f, record) for f, record in scanned if record.pages}.values())
+            result = worker.process(
+                new_manifest(options.format, vae, options.settings), _sample_pages(documents)
+            )
+            process_seconds = time.monotonic() - start - scan_seconds
         finally:
             worker.stop()
 
@@ -98,21 +105,21 @@ def estimate(config: BuildConfig) -> Estimate:
         pages=pages,
         tokens=round(factor * sum(shard.tokens for shard in shards)),
         bytes=round(factor * stored_bytes(shards)),
-        seconds=round((factor * result.seconds + scale * survey_seconds) / workers, 1),
+        seconds=round((factor * process_seconds + scale * scan_seconds) / workers, 1),
         workers=workers,
         sampled_files=len(sample),
         sampled_pages=len(result.rows),
     )
 
 
-def _pieces(documents: list[tuple[InputFile, FileRecord]]) -> list[Piece]:
+def _sample_pages(documents: list[tuple[InputFile, FileRecord]]) -> list[PageRange]:
     """Short runs of pages, evenly spread, so that the cost of opening a file is shared as in a build."""
     starts = np.cumsum([0, *(record.pages for _, record in documents)])
     step = max(starts[-1] * _PAGES_IN_A_ROW / _SAMPLE_PAGES, _PAGES_IN_A_ROW)
-    pieces = []
+    ranges = []
     for first in np.arange((step - _PAGES_IN_A_ROW) / 2, starts[-1], step).astype(int).tolist():
         for page in range(first, min(first + _PAGES_IN_A_ROW, starts[-1])):
             n = int(np.searchsorted(starts, page, "right")) - 1
             number = page - int(starts[n])
-            pieces.append(Piece(*documents[n], number, number + 1))
-    return pieces
+            ranges.append(PageRange(*documents[n], number, number + 1))
+    return ranges

@@ -8,7 +8,7 @@ from typing import IO
 import fsspec
 
 from maple_core.errors import MapleError
-from maple_data.build.discover import InputFile, is_url, local_file
+from maple_core.files import InputFile, is_url, local_file
 from maple_data.pages.outcome import PdfError
 
 
@@ -18,7 +18,7 @@ def check_size(size: int, max_file_mb: float) -> None:
 
 
 class Fetcher:
-    """Keeps the last download, since consecutive units are often pages of one file."""
+    """Keeps the last download, since consecutive jobs are often pages of one file."""
 
     def __init__(self, max_file_mb: float) -> None:
         self._max_file_mb = max_file_mb

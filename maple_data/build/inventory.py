@@ -7,16 +7,18 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from maple_data.build.discover import InputFile
-from maple_data.dataset import tables
-from maple_data.dataset.publish import elect_primaries
-from maple_data.dataset.tables import FileRecord
+from maple_core.files import InputFile
+from maple_core.terminal import counted
+from maple_data.dataset.format import tables
+from maple_data.dataset.format.tables import FileRecord
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Changes:
+    """How the input differs from the dataset."""
+
     files: list[FileRecord]
     """The new files table."""
     inputs: dict[str, InputFile]
@@ -30,70 +32,75 @@ class Changes:
 
 
 class Inventory:
-    """Call `recall` for each file found, `add` what is surveyed, and then `changes`.
+    """Pass the records of the `unknown` files to `add` as they are scanned, then call `changes`.
 
-    `roots` are the folders of earlier builds. They show whether a file has moved or has a namesake.
+    Args:
+        found: The files in the input.
+        published: The dataset's files table.
+        scanned: The records that an interrupted build left.
+        roots: The input folders of earlier builds. They tell a moved file from another of the same name.
+        retry_failed: Whether files that failed before count as unknown.
     """
 
     def __init__(
         self,
+        found: Sequence[InputFile],
         published: Sequence[FileRecord],
-        surveyed: Iterable[FileRecord],
+        scanned: Iterable[FileRecord],
         roots: Sequence[str],
         retry_failed: bool,
     ) -> None:
-        self._published, self._roots, self._retry_failed = published, roots, retry_failed
-        self._current: dict[str, FileRecord] = {}
+        self._found, self._published, self._roots = found, published, roots
+        self._present = {file.origin for file in found}
         # A file is taken to be unchanged if its name, size and stamp are, even if its folder has moved.
-        self._known: dict[tuple[str, int, str], FileRecord] = {}
-        for record in (*surveyed, *published):
-            for name in (record.origin, record.source):
-                key = name, record.size, record.stamp
-                if record.stamp and (key not in self._known or self._known[key].status == tables.FAILED):
-                    self._known[key] = record
+        known: dict[tuple[str, int, str], FileRecord] = {}
+        for each in (*scanned, *published):
+            for name in (each.origin, each.source):
+                key = name, each.size, each.stamp
+                if each.stamp and (key not in known or known[key].status == tables.FAILED):
+                    known[key] = each
 
-    def recall(self, file: InputFile, present: set[str]) -> FileRecord | None:
-        """The file's record if it needs no survey. `present` holds the origins of all files found."""
-        origin = file.origin
-        record = self._known.get((origin, file.size, file.stamp))
-        if record is None:
-            moved = self._known.get((file.source, file.size, file.stamp))
-            record = moved if moved and moved.origin not in present and not self._in_place(moved) else None
-        if record is None:
-            return None
-        if record.status == tables.FAILED and (
-            self._retry_failed or record.reason in tables.PASSING_FAILURES
-        ):
-            return None
-        self._current[origin] = (
-            record if record.origin == origin else dataclasses.replace(record, origin=origin)
-        )
-        return self._current[origin]
+        self._current: dict[str, FileRecord] = {}
+        self.unknown: list[InputFile] = []
+        for file in found:
+            origin = file.origin
+            record = known.get((origin, file.size, file.stamp))
+            if record is None:
+                moved = known.get((file.source, file.size, file.stamp))
+                if moved and moved.origin not in self._present and not self._still_exists(moved):
+                    record = dataclasses.replace(moved, origin=origin)
+            if record is None or (
+                record.status == tables.FAILED
+                and (retry_failed or record.reason in tables.TRANSIENT_FAILURES)
+            ):
+                self.unknown.append(file)
+            else:
+                self._current[origin] = record
 
     def add(self, records: Iterable[FileRecord]) -> None:
         self._current.update((record.origin, record) for record in records)
 
-    def first_pages(self, found: Sequence[InputFile], limit: int) -> int | None:
-        """How many of the first files hold `limit` pages, or None if the surveyed ones do not."""
+    def files_within(self, limit: int) -> int | None:
+        """How many of the first files hold `limit` pages, or None if more must be scanned to tell."""
         pages = 0
-        for count, file in enumerate(found):
+        for count, file in enumerate(self._found):
             if pages >= limit:
                 return count
             if file.origin not in self._current:
                 return None
             pages += self._current[file.origin].pages
-        return len(found)
+        return len(self._found)
 
-    def changes(self, used: Sequence[InputFile], present: set[str]) -> Changes:
-        """The table after this build. `used` are the files found, or under a limit the first of them."""
-        now = [(file, self._current[file.origin]) for file in used]
+    def changes(self, count: int | None = None) -> Changes:
+        """The files table after a build of the first `count` files found, or of all."""
+        now, present = [(file, self._current[file.origin]) for file in self._found[:count]], self._present
         earlier = {record.origin: record for record in self._published if record.origin}
         absent = [record for record in earlier.values() if record.origin not in present]
-        arrivals = [record for _, record in now if record.origin not in earlier]
-        predecessors = _predecessors(arrivals, absent, self._in_place)
+        added = [record for _, record in now if record.origin not in earlier]
+        predecessors = _predecessors(added, absent, self._still_exists)
         inputs = {record.doc_id: file for file, record in reversed(now) if record.pages}
         # Metadata follows content. It passes to a file's new content only if the old has left the input.
-        labels = {r.doc_id: r.metadata for r in self._published if r.pages and r.metadata != "{}"}
+        metadata = {r.doc_id: r.metadata for r in self._published if r.pages and r.metadata != "{}"}
 
         table, unreadable, counts = [], [], Counter[str]()
         for _, record in now:
@@ -101,7 +108,7 @@ class Inventory:
                 record.origin if record.origin in earlier else predecessors.get(record.origin, ""), None
             )
             if old is None:
-                table.append(_newcomer(record, labels.get(record.doc_id, "{}")))
+                table.append(_new_entry(record, metadata.get(record.doc_id, "{}")))
             elif not record.doc_id and old.pages:
                 unreadable.append(record)
                 table.append(old)
@@ -119,44 +126,43 @@ class Inventory:
             else:
                 counts["replaced"] += bool(old.pages) and old.status != tables.REMOVED
                 inherited = "{}" if old.doc_id in inputs else old.metadata
-                table.append(_newcomer(record, labels.get(record.doc_id, inherited)))
-                if old.status == tables.REMOVED:  # The removed content stays barred, under any name.
+                table.append(_new_entry(record, metadata.get(record.doc_id, inherited)))
+                if old.status == tables.REMOVED:  # Remembered, so that it cannot return under any name.
                     table.append(dataclasses.replace(old, origin="", stamp="", pages=0))
 
-        # A failure that has left the input has no pages to keep.
+        # Forget absent files that had failed, and absent copies of a document that is still in the input.
         kept = [old for old in earlier.values() if old.status != tables.FAILED or old.origin in present]
-        # Nor has a document's spare name, once another name for it is at hand.
         kept = [
             r for r in kept if r.origin in present or r.doc_id not in inputs or r.status == tables.REMOVED
         ]
         missing = [r.source for r in kept if r.origin not in present and r.status != tables.REMOVED]
-        placeless = [record for record in self._published if not record.origin]
-        files = elect_primaries(table + kept + placeless)
+        without_origin = [record for record in self._published if not record.origin]
+        files = tables.choose_primaries(table + kept + without_origin)
         return Changes(files, inputs, counts["replaced"], counts["renamed"], missing, unreadable)
 
-    def _in_place(self, record: FileRecord) -> bool:
+    def _still_exists(self, record: FileRecord) -> bool:
         """Whether there is still a file where the record's was found."""
         paths = (os.path.join(root, record.source) for root in self._roots)
         return any(InputFile(path, "").origin == record.origin and os.path.lexists(path) for path in paths)
 
 
-def _newcomer(record: FileRecord, metadata: str) -> FileRecord:
-    """Until it is elected, a new name ranks below the one that a document already has."""
+def _new_entry(record: FileRecord, metadata: str) -> FileRecord:
+    """It enters as a copy, so that a document which already has a name keeps it."""
     status = tables.COPY if record.pages else record.status
     return dataclasses.replace(record, status=status, metadata=metadata)
 
 
 def _predecessors(
-    arrivals: Sequence[FileRecord], absent: Sequence[FileRecord], in_place: Callable[[FileRecord], bool]
+    added: Sequence[FileRecord], absent: Sequence[FileRecord], still_exists: Callable[[FileRecord], bool]
 ) -> dict[str, str]:
-    """For files at new places, the origin of the record that each continues.
+    """For each file at a new path that was renamed or moved there, its earlier origin, by its new one.
 
     Equal content is a rename. An equal name is a change only if the whole folder has moved: the old file is
     gone, and most shared names have kept their content. Two inputs may well each hold their own `paper.pdf`.
     """
     by_source = {record.source: record for record in absent}
-    namesakes = [(new, by_source.pop(new.source)) for new in arrivals if new.source in by_source]
-    same = [(new, old) for new, old in namesakes if new.doc_id == old.doc_id]
+    same_name = [(new, by_source.pop(new.source)) for new in added if new.source in by_source]
+    same = [(new, old) for new, old in same_name if new.doc_id == old.doc_id]
     found = {new.origin: old.origin for new, old in same}
 
     taken = set(found.values())
@@ -164,19 +170,19 @@ def _predecessors(
     for old in sorted(absent, key=lambda record: record.status == tables.PRIMARY):
         if old.doc_id and old.origin not in taken:
             by_content[old.doc_id].append(old.origin)
-    for new in arrivals:
+    for new in added:
         if new.origin not in found and by_content.get(new.doc_id):
             found[new.origin] = by_content[new.doc_id].pop()
 
     taken = set(found.values())
-    different = [(new, old) for new, old in namesakes if new.origin not in found and old.origin not in taken]
-    if 2 * len(same) >= len(namesakes):
-        found |= {new.origin: old.origin for new, old in different if not in_place(old)}
+    different = [(new, old) for new, old in same_name if new.origin not in found and old.origin not in taken]
+    if 2 * len(same) >= len(same_name):
+        found |= {new.origin: old.origin for new, old in different if not still_exists(old)}
     if different := [(new, old) for new, old in different if new.origin not in found]:
         logger.warning(
-            "%d files, such as %s, have the name of a different file from another folder. Both are kept; "
+            "%s the name of a different file from another folder, such as %s. Both are kept; "
             "`maple-data remove` drops a document by its doc_id.",
-            len(different),
+            counted(len(different), "file has", "files have"),
             different[0][0].source,
         )
     return found

@@ -1,4 +1,4 @@
-"""Which pages have no ledger row yet, dealt out as units of page ranges."""
+"""Finding the pages that have no ledger row yet, and dividing them into jobs."""
 
 import dataclasses
 from collections import deque
@@ -7,15 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from maple_data.build.discover import InputFile
-from maple_data.dataset import settle, tables
-from maple_data.dataset.draft import Draft
-from maple_data.dataset.publish import live_documents
-from maple_data.dataset.tables import FileRecord
+from maple_core.files import InputFile
+from maple_data.dataset.format.tables import PRIMARY, FileRecord
+from maple_data.dataset.writing import resolve
+from maple_data.dataset.writing.transaction import Transaction
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
+class PageRange:
     """Pages `start` to `stop - 1` of a document."""
 
     file: InputFile
@@ -24,25 +23,26 @@ class Piece:
     stop: int
 
 
-def plan(draft: Draft, inputs: Mapping[str, InputFile], retry_failed: bool, limit: int | None) -> list[Piece]:
+def plan(
+    transaction: Transaction, inputs: Mapping[str, InputFile], retry_failed: bool, limit: int | None
+) -> list[PageRange]:
     """The missing pages of the documents in `inputs` (by doc_id), in (doc_id, number) order.
 
-    `limit` caps the pages that the dataset accounts for, so that a resumed build ends where an unbroken one
-    does. It takes files in the order of their names.
+    `limit` caps the dataset's total, not this call's, so that a resumed build ends where an uninterrupted
+    one does. Files are taken in the order of their names.
     """
-    documents = live_documents(draft.files)
-    keys = draft.keys(documents, draft.all_shards())
-    stands = settle.settle(keys, draft.manifest.settings.deduplicate).stands
+    resolution = transaction.resolve()
+    documents, keys, kept = resolution.documents, resolution.keys, resolution.kept
     starts = np.cumsum([0, *(record.pages for record in documents)])
-    rows = starts[keys.doc[stands]] + keys.number[stands]
+    rows = starts[keys.doc[kept]] + keys.number[kept]
     missing = np.ones(starts[-1], bool)
     missing[rows] = False
-    retried = rows[keys.state[stands] <= (settle.FAILED if retry_failed else settle.PASSING)]
+    retried = rows[keys.state[kept] <= (resolve.FAILED if retry_failed else resolve.TRANSIENT)]
 
     if limit is not None:
-        derived = sum(file.pages for file in draft.files if file.status != tables.PRIMARY)
-        # A limit never shrinks a dataset: a changed file gets back the room that it gave up.
-        room = max(max(limit, draft.manifest.summary.pages) - len(rows) - derived, 0)
+        unprocessed = sum(file.pages for file in transaction.files if file.status != PRIMARY)
+        # A limit never shrinks a dataset: the pages of a changed file are replaced even above it.
+        room = max(max(limit, transaction.manifest.summary.pages) - len(rows) - unprocessed, 0)
         for n in sorted(range(len(documents)), key=lambda n: documents[n].source):
             if documents[n].doc_id in inputs:
                 numbers = starts[n] + np.flatnonzero(missing[starts[n] : starts[n + 1]])
@@ -50,44 +50,46 @@ def plan(draft: Draft, inputs: Mapping[str, InputFile], retry_failed: bool, limi
                 room = max(room - len(numbers), 0)
     missing[retried] = True
 
-    pieces = []
+    ranges = []
     for n in np.flatnonzero(np.logical_or.reduceat(missing, starts[:-1])).tolist() if documents else ():
         if file := inputs.get(documents[n].doc_id):
             edges = np.flatnonzero(np.diff(missing[starts[n] : starts[n + 1]], prepend=False, append=False))
-            pieces += [
-                Piece(file, documents[n], start, stop) for start, stop in edges.reshape(-1, 2).tolist()
+            ranges += [
+                PageRange(file, documents[n], start, stop) for start, stop in edges.reshape(-1, 2).tolist()
             ]
-    return pieces
+    return ranges
 
 
-def count_pages(pieces: Iterable[Piece]) -> int:
-    return sum(piece.stop - piece.start for piece in pieces)
+def count_pages(ranges: Iterable[PageRange]) -> int:
+    return sum(part.stop - part.start for part in ranges)
 
 
-class Units:
-    """Cuts pieces into units that shrink towards the end, so that all workers finish together.
+class JobQueue:
+    """Divides page ranges into jobs that get smaller towards the end, so that all workers finish together.
 
-    A unit may span many small files, or be a part of a long one.
+    A job may span many small files, or be a part of a long one.
     """
 
-    def __init__(self, pieces: Sequence[Piece], workers: int, smallest: int, largest: int) -> None:
-        self._pieces, self._pages = deque(pieces), count_pages(pieces)
-        self._workers, self._smallest, self._largest = workers, smallest, largest
+    def __init__(self, ranges: Sequence[PageRange], workers: int, min_pages: int, max_pages: int) -> None:
+        self._ranges, self._pages = deque(ranges), count_pages(ranges)
+        self._workers, self._min_pages, self._max_pages = workers, min_pages, max_pages
 
-    def take(self) -> list[Piece] | None:
-        room = min(max(self._pages // (2 * self._workers), self._smallest), self._largest)
-        unit = []
-        while room and self._pieces:
-            piece = self._pieces.popleft()
-            if piece.stop - piece.start > room:
-                self._pieces.appendleft(dataclasses.replace(piece, start=piece.start + room))
-                piece = dataclasses.replace(piece, stop=piece.start + room)
-            unit.append(piece)
-            room -= piece.stop - piece.start
-        self._pages -= count_pages(unit)
-        # Pieces that were put back are out of order, and a shard keeps the first of equal pages.
-        return sorted(unit, key=lambda piece: (piece.record.doc_id, piece.start)) or None
+    def next_job(self) -> list[PageRange] | None:
+        """None if no page is left."""
+        room = min(max(self._pages // (2 * self._workers), self._min_pages), self._max_pages)
+        job = []
+        while room and self._ranges:
+            part = self._ranges.popleft()
+            if part.stop - part.start > room:
+                self._ranges.appendleft(dataclasses.replace(part, start=part.start + room))
+                part = dataclasses.replace(part, stop=part.start + room)
+            job.append(part)
+            room -= part.stop - part.start
+        self._pages -= count_pages(job)
+        # Ranges that were put back are out of order, and a shard keeps the first of two equal pages.
+        return sorted(job, key=lambda part: (part.record.doc_id, part.start)) or None
 
-    def put_back(self, pieces: Sequence[Piece]) -> None:
-        self._pieces.extendleft(reversed(pieces))
-        self._pages += count_pages(pieces)
+    def put_back(self, ranges: Sequence[PageRange]) -> None:
+        """Queue the part of a job that its worker did not finish."""
+        self._ranges.extendleft(reversed(ranges))
+        self._pages += count_pages(ranges)

@@ -1,7 +1,6 @@
 """Workers as Ray actors: one job each at a time, and a new actor for any that dies or stalls."""
 
 import contextlib
-import dataclasses
 import logging
 import math
 import time
@@ -12,17 +11,18 @@ from typing import Any, TypeVar
 
 from maple_core.errors import MapleError
 from maple_data.build.cluster import connect
-from maple_data.build.worker import Setup, VaeFacts, Worker
+from maple_data.build.worker import VaeInfo, Worker, WorkerSetup, output_probe
 from maple_data.vae import PAGE_KIND
 
 logger = logging.getLogger(__name__)
 
 Job = TypeVar("Job")
 
-_ATTEMPTS = 5
+_MAX_ATTEMPTS = 5
 _WORKERS_PER_GPU = 4
+_PAGE_VAE_WORKER_BYTES, _DIFFUSERS_WORKER_BYTES = 1e9, 2.5e9
 _STALL_SECONDS = 1800
-_PATIENCE_SECONDS = 30
+_START_WAIT_SECONDS = 30
 
 
 @dataclass
@@ -34,68 +34,82 @@ class _Call:
     """None for the call that starts the worker."""
 
 
-class Pool:
-    def __init__(self, setup: Setup) -> None:
-        import ray
+class WorkerPool(contextlib.ExitStack):
+    """Ray and the workers start when first needed, so a build with nothing to do ends at once."""
 
-        # Ray shows each worker its own GPU alone, so there it has no number.
-        config = setup.config.model_copy(update={"device": setup.config.device.partition(":")[0]})
-        self._ray, self._setup = ray, dataclasses.replace(setup, config=config)
-        self.size, resources = _capacity(setup, ray.cluster_resources())
-        self._class = ray.remote(Worker).options(scheduling_strategy="SPREAD", **resources)
+    def __init__(self, setup: WorkerSetup) -> None:
+        super().__init__()
+        self.size, self.startup_seconds = 0, 0.0
+        self._setup = setup
+        self._vae: VaeInfo | None = None
         self._idle: list[Any] = []
         self._calls: dict[Any, _Call] = {}
-        self._again: deque[_Call] = deque()
-        self._facts: list[VaeFacts] = []
+        self._retries: deque[_Call] = deque()
 
-    def start(self) -> VaeFacts:
-        """Start the workers. Raises if one cannot load the VAE or reach the output."""
+    def start(self) -> VaeInfo:
+        """Start the workers, if not yet running. Raises if one cannot load the VAE or reach the output."""
+        if self._vae is not None:
+            return self._vae
+        logger.info("Starting workers.")
+        start, config = time.monotonic(), self._setup.config
+        self._probe = self.enter_context(output_probe(self._setup.location))
+        self.enter_context(connect(config.ray_address, config.device))
+        import ray
+
+        self._ray = ray
+        self.size, resources = size_pool(self._setup, ray.cluster_resources())
+        self._actor_class = ray.remote(Worker).options(scheduling_strategy="SPREAD", **resources)
+        self.callback(self._stop)
         for _ in range(self.size):
             self._spawn(attempt=1)
-        # Wait for all, so that a node that cannot reach the output is found now. On a busy cluster
-        # some are never placed: they join when they are.
-        deadline, warned = time.monotonic() + _PATIENCE_SECONDS, False
-        while self._calls and not (self._facts and time.monotonic() > deadline):
+        # Wait for all, so that a node that cannot reach the output is found now. A busy cluster may
+        # have no room for some of them yet. Those join later.
+        deadline = time.monotonic() + _START_WAIT_SECONDS
+        while self._calls and time.monotonic() < deadline:
             self._poll()
-            if not self._facts and not warned and time.monotonic() > deadline:
-                logger.info("Waiting for Ray to start a worker.")
-                warned = True
-        return self._facts[0]
+        if not self._idle:
+            logger.info("Waiting for Ray to start a worker.")
+        while self._vae is None:
+            self._poll()
+        self.startup_seconds = time.monotonic() - start
+        return self._vae
 
-    def run(self, method: str, take: Callable[[], Job | None], *arguments: Any) -> Iterator[tuple[Job, Any]]:
-        """(job, result) of `Worker.method(*arguments, job)`, until `take` gives None and all are back."""
+    def run(
+        self, method: str, next_job: Callable[[], Job | None], *arguments: Any
+    ) -> Iterator[tuple[Job, Any]]:
+        """Yield (job, `Worker.method(*arguments, job)`) in any order, until `next_job` gives None."""
 
-        def fill() -> None:
+        def submit_jobs() -> None:
             while self._idle:
-                earlier = self._again.popleft() if self._again else None
-                job = earlier.job if earlier else take()
+                retry = self._retries.popleft() if self._retries else None
+                job = retry.job if retry else next_job()
                 if job is None:
                     return
                 actor = self._idle.pop()
-                call = _Call(actor, time.monotonic(), earlier.attempt + 1 if earlier else 1, job)
+                call = _Call(actor, time.monotonic(), retry.attempt + 1 if retry else 1, job)
                 self._calls[getattr(actor, method).remote(*arguments, job)] = call
 
+        self.start()
         while True:
-            fill()
-            busy = any(call.job is not None for call in self._calls.values())
-            if self._idle and not busy:
+            submit_jobs()
+            if self._idle and all(call.job is None for call in self._calls.values()):
                 return
             if finished := self._poll():
-                fill()  # Before the caller commits the result, so that no worker waits for the driver.
+                submit_jobs()  # Before the caller commits the result, so that no worker waits for the driver.
                 yield finished
 
-    def close(self) -> None:
+    def _stop(self) -> None:
         with contextlib.suppress(self._ray.exceptions.RayError):
             self._ray.get([actor.stop.remote() for actor in self._idle], timeout=5)
         for actor in self._idle + [call.actor for call in self._calls.values()]:
             self._ray.kill(actor)
 
     def _spawn(self, attempt: int) -> None:
-        actor = self._class.remote()
-        self._calls[actor.start.remote(self._setup)] = _Call(actor, time.monotonic(), attempt)
+        actor = self._actor_class.remote()
+        self._calls[actor.start.remote(self._setup, self._probe)] = _Call(actor, time.monotonic(), attempt)
 
     def _poll(self) -> tuple[Any, Any] | None:
-        """Wait up to a second for one call to end. Returns its job and result, if it was a job's."""
+        """Wait up to a second for one call to end. Returns its job and result, if it had a job."""
         errors = self._ray.exceptions
         ready, _ = self._ray.wait(list(self._calls), timeout=1)
         if not ready:
@@ -118,52 +132,36 @@ class Pool:
             return None
         self._idle.append(call.actor)
         if call.job is None:
-            self._facts.append(result)
+            self._vae = result
             return None
         return call.job, result
 
     def _replace(self, call: _Call, cause: str) -> None:
         self._ray.kill(call.actor)
-        if call.attempt >= _ATTEMPTS:
+        if call.attempt >= _MAX_ATTEMPTS:
             raise MapleError(
-                f"{_ATTEMPTS} workers in a row died on the same task ({cause}). If memory is short, lower "
+                f"{_MAX_ATTEMPTS} workers in a row died on the same job ({cause}). If memory is short, lower "
                 "--workers; on a cluster, install maple-pretrain[data] on every node. Finished work is kept."
             )
         logger.warning("A worker was lost. Another takes over its work.")
         self._spawn(call.attempt + 1 if call.job is None else 1)
         if call.job is not None:
-            self._again.append(call)
+            self._retries.append(call)
 
 
-def _capacity(setup: Setup, cluster: dict[str, float]) -> tuple[int, dict[str, float]]:
-    """How many workers to start, and what each asks of Ray."""
-    config, cpus, gpus = setup.config, max(int(cluster.get("CPU", 1)), 1), int(cluster.get("GPU", 0))
-    memory = 1e9 if setup.vae.kind == PAGE_KIND else 2.5e9
-    most = min(cpus, max(int(cluster["memory"] / memory), 1)) if "memory" in cluster else cpus
+def size_pool(setup: WorkerSetup, available: dict[str, float]) -> tuple[int, dict[str, float]]:
+    """How many workers to start, given Ray's resources, and the resources that each asks for."""
+    config, cpus, gpus = setup.config, max(int(available.get("CPU", 1)), 1), int(available.get("GPU", 0))
+    memory = _PAGE_VAE_WORKER_BYTES if setup.vae.kind == PAGE_KIND else _DIFFUSERS_WORKER_BYTES
+    most = min(cpus, max(int(available["memory"] / memory), 1)) if "memory" in available else cpus
     on_gpu = config.device.startswith("cuda")
     if on_gpu and not gpus:
         raise MapleError(f"--device {config.device} needs a GPU, and Ray sees none. Use --device cpu.")
     workers = config.workers or (min(most, gpus * _WORKERS_PER_GPU) if on_gpu else most)
-    # More workers than cores share them. A cluster may grow instead, so there each asks for a whole one.
+    # More workers than cores share them. A cluster may grow instead, so there each asks for a whole core.
     resources = {
         "num_cpus": 1 if config.ray_address or workers <= cpus else math.floor(cpus / workers * 100) / 100
     }
     if on_gpu:
         resources["num_gpus"] = math.floor(100 / math.ceil(workers / gpus)) / 100
     return workers, resources
-
-
-def count_workers(setup: Setup) -> int:
-    """How many workers a build would start."""
-    if setup.config.workers:
-        return setup.config.workers
-    with connect(setup.config.ray_address, setup.config.device):
-        import ray
-
-        return _capacity(setup, ray.cluster_resources())[0]
-
-
-@contextlib.contextmanager
-def open_pool(setup: Setup) -> Iterator[tuple[Pool, VaeFacts]]:
-    with connect(setup.config.ray_address, setup.config.device), contextlib.closing(Pool(setup)) as pool:
-        yield pool, pool.start()

@@ -1,4 +1,4 @@
-"""What a worker does: survey files, turn pages into a shard, rewrite a shard. It knows nothing of Ray."""
+"""What a worker does: scan files, turn pages into a shard, and rewrite a shard. It knows nothing of Ray."""
 
 import contextlib
 import dataclasses
@@ -7,37 +7,38 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from maple_core.errors import MapleError
-from maple_data.build.discover import InputFile, is_url
+from maple_core.files import InputFile, is_url
 from maple_data.build.fetch import Fetcher, check_size
-from maple_data.build.plan import Piece
+from maple_data.build.plan import PageRange
 from maple_data.config import BuildConfig
 from maple_data.dataset import Page
-from maple_data.dataset.manifest import Manifest, Settings, VaeRecord
-from maple_data.dataset.shards import Rewrite, rewrite_shard, write_shard, written_row
-from maple_data.dataset.store import WORK, open_store
-from maple_data.dataset.stored_vae import load_stored_vae
-from maple_data.dataset.tables import DUPLICATE_PAGE, FAILED, FILTERED, FileRecord, Shard
+from maple_data.dataset.format.manifest import Manifest, Settings, VaeRecord
+from maple_data.dataset.format.shards import ShardRows, rewrite_shard, write_shard, written_row
+from maple_data.dataset.format.stored_vae import load_stored_vae
+from maple_data.dataset.format.tables import DUPLICATE_PAGE, FAILED, FILTERED, FileRecord, Shard
+from maple_data.dataset.layout import WORK
+from maple_data.dataset.storage import open_store
 from maple_data.pages.contamination import Questions
 from maple_data.pages.filters import Filters
 from maple_data.pages.outcome import PageOptions, PdfError
 from maple_data.pages.sandbox import Sandbox
 from maple_data.vae import TILE, NonFiniteLatents
 
-PROBE = f"{WORK}/probe"
-# A job hands back what is left when it reaches either: they bound memory, and the work lost to a kill.
+_PROBE = f"{WORK}/probe"
+# A job that reaches either limit returns its unfinished part. They bound memory and the work lost to a kill.
 JOB_SECONDS = 30
 SHARD_BYTES = 64_000_000
 
 
 @dataclass(frozen=True)
-class Setup:
+class WorkerSetup:
     """All that a worker needs to start, on any machine."""
 
     config: BuildConfig
@@ -45,14 +46,14 @@ class Setup:
     settings: Settings
     vae: VaeRecord
     questions: Questions | None
-    probe: bytes
-    """What the driver has just written to PROBE, in the output."""
     sample_input: str | None
-    """A path that the driver can see."""
+    """An input file that the driver can see, to check that the worker can too."""
 
 
 @dataclass(frozen=True)
-class VaeFacts:
+class VaeInfo:
+    """What a worker reports once it has loaded the VAE."""
+
     cell: int
     channels: int
     tile_seconds: float | None
@@ -60,62 +61,67 @@ class VaeFacts:
 
 
 @dataclass
-class UnitResult:
+class JobResult:
+    """A ledger row for each page that was processed, and the shard that holds the written ones."""
+
     rows: list[dict[str, Any]] = field(default_factory=list)
     shard: Shard | None = None
-    rest: list[Piece] = field(default_factory=list)
-    seconds: float = 0
+    unfinished: list[PageRange] = field(default_factory=list)
 
 
-def failed_record(file: InputFile, error: PdfError, doc_id: str = "") -> FileRecord:
-    return FileRecord(
-        file.source, doc_id, 0, FAILED, error.reason, error.detail, file.size, file.stamp, file.origin
-    )
+@contextlib.contextmanager
+def output_probe(location: str) -> Iterator[bytes]:
+    """Keep random bytes in the output. A worker that reads the same bytes sees the same folder."""
+    store, probe = open_store(location), secrets.token_bytes(16)
+    store.write(_PROBE, probe)
+    yield probe
+    store.delete([_PROBE])
 
 
 class Worker:
-    def start(self, setup: Setup) -> VaeFacts:
-        config, settings = setup.config, setup.settings
+    """Call `start` first and `stop` last."""
+
+    def start(self, setup: WorkerSetup, probe: bytes | None = None) -> VaeInfo:
+        """Start the renderer and load the VAE. A worker in another process needs `output_probe`'s bytes."""
+        config, settings, device = setup.config, setup.settings, setup.config.device
         self._config, self._settings, self._store = config, settings, open_store(setup.location)
-        self._check_reach(setup)
-        # Before the VAE, so that the renderer starts while torch is imported.
+        if probe is not None:
+            self._check_access(setup, probe)
+            device = device.partition(":")[0]  # Ray shows each worker only its own GPU.
+        # Before the VAE, so that the renderer's process starts while the VAE loads.
         self._sandbox = Sandbox(
             settings.max_tiles, config.page_timeout, config.page_memory_mb, config.password
         )
         self._fetcher = Fetcher(config.max_file_mb)
         self._filters = Filters(settings.min_tokens, settings.max_tokens, setup.questions)
-        self._vae = vae = load_stored_vae(self._store, setup.vae, config.device)
+        self._vae = vae = load_stored_vae(self._store, setup.vae, device)
         self._options = PageOptions(
             settings.max_tiles, vae.cell, settings.images, config.max_image_megapixels * 1e6
         )
-        return VaeFacts(vae.cell, vae.channels, None if vae.per_cell else self._time_a_tile())
+        return VaeInfo(vae.cell, vae.channels, None if vae.per_cell else self._time_one_tile())
 
-    def survey(self, files: Sequence[InputFile]) -> list[FileRecord]:
-        """Hash and count the first of `files`: at least one, and as many as time allows."""
+    def scan(self, files: Sequence[InputFile]) -> list[FileRecord]:
+        """Hash files and count their pages, in order: at least one file, and as many as time allows."""
         deadline, records = time.monotonic() + JOB_SECONDS, []
         for file in files:
-            records.append(self._survey(file))
+            records.append(self._scan_file(file))
             if time.monotonic() > deadline:
                 break
         self._fetcher.close()
         return records
 
-    def process(self, manifest: Manifest, pieces: Sequence[Piece]) -> UnitResult:
-        """Render, encode and write the pieces' pages as one shard, with a ledger row for each."""
-        start, result, name = time.monotonic(), UnitResult(), secrets.token_hex(10)
+    def process(self, manifest: Manifest, job: Sequence[PageRange]) -> JobResult:
+        """Render and encode the job's pages, and write those that are kept as one shard."""
+        deadline, result, name = time.monotonic() + JOB_SECONDS, JobResult(), secrets.token_hex(10)
         pages: list[Page] = []
         hashes: set[bytes] = set()
         size = 0
-        for piece in pieces:
-            for number in range(piece.start, piece.stop):
-                if (
-                    result.rest
-                    or size > SHARD_BYTES
-                    or (result.rows and time.monotonic() > start + JOB_SECONDS)
-                ):
-                    result.rest.append(dataclasses.replace(piece, start=number))
+        for part in job:
+            for number in range(part.start, part.stop):
+                if size > SHARD_BYTES or (result.rows and time.monotonic() > deadline):
+                    result.unfinished.append(dataclasses.replace(part, start=number))
                     break
-                row, page = self._page(piece, number, hashes)
+                row, page = self._process_page(part, number, hashes)
                 if page is not None:
                     row |= written_row(page, row["pixel_hash"], self._vae.cell, name, len(pages))
                     pages.append(page)
@@ -124,36 +130,36 @@ class Worker:
                 result.rows.append(row)
         if pages:
             result.shard = write_shard(self._store, manifest, pages, name)
-        result.seconds = time.monotonic() - start
         return result
 
-    def rewrite(self, manifest: Manifest, job: Rewrite) -> Shard:
+    def rewrite(self, manifest: Manifest, job: ShardRows) -> Shard:
+        """Write a shard again, without the rows that publishing drops."""
         return rewrite_shard(self._store, manifest, job)
 
     def stop(self) -> None:
         self._fetcher.close()
         self._sandbox.close()
 
-    def _check_reach(self, setup: Setup) -> None:
-        where = f"A worker on {socket.gethostname()}"
+    def _check_access(self, setup: WorkerSetup, probe: bytes) -> None:
+        worker = f"A worker on {socket.gethostname()}"
         try:
-            if self._store.read(PROBE) != setup.probe:
+            if self._store.read(_PROBE) != probe:
                 raise MapleError("it sees another folder of that name")
-            mine = f"{PROBE}-{secrets.token_hex(8)}"
-            self._store.write(mine, b"")
-            self._store.delete([mine])
+            name = f"{_PROBE}-{secrets.token_hex(8)}"
+            self._store.write(name, b"")
+            self._store.delete([name])
         except (OSError, MapleError) as error:
             raise MapleError(
-                f"{where} cannot reach the output {setup.location} ({error}). "
+                f"{worker} cannot reach the output {setup.location} ({error}). "
                 "Give --out a shared file system or an object store that every node can write to."
             ) from None
         sample = setup.sample_input
         if sample is not None and not is_url(sample) and not os.path.exists(os.path.dirname(sample)):
             raise MapleError(
-                f"{where} cannot see the input {sample}. Put the PDFs where every node can read them."
+                f"{worker} cannot see the input {sample}. Put the PDFs where every node can read them."
             )
 
-    def _time_a_tile(self) -> float:
+    def _time_one_tile(self) -> float:
         side = TILE // self._vae.cell
         pixels, mask = np.full((TILE, TILE, 3), 255, np.uint8), np.ones((side, side), bool)
         for _ in range(2):  # The first call also prepares kernels.
@@ -162,30 +168,33 @@ class Worker:
                 self._vae.encode(pixels, mask)
         return time.monotonic() - start
 
-    def _survey(self, file: InputFile) -> FileRecord:
-        doc_id = ""
+    def _scan_file(self, file: InputFile) -> FileRecord:
+        record = FileRecord(file.source, "", 0, size=file.size, stamp=file.stamp, origin=file.origin)
         try:
             if file.error:
                 raise PdfError("unreadable", file.error)
             check_size(file.size, self._config.max_file_mb)
             path, doc_id = self._fetcher.identify(file)
+            record = dataclasses.replace(record, doc_id=doc_id)
             pages = self._sandbox.count_pages(path, doc_id)
             if pages > self._config.max_file_pages:
                 raise PdfError("too_many_pages", f"It has {pages:,} pages, above max_file_pages.")
         except PdfError as error:
-            return failed_record(file, error, doc_id)
-        return FileRecord(file.source, doc_id, pages, size=file.size, stamp=file.stamp, origin=file.origin)
+            return dataclasses.replace(record, status=FAILED, reason=error.reason, detail=error.detail)
+        return dataclasses.replace(record, pages=pages)
 
-    def _page(self, piece: Piece, number: int, hashes: set[bytes]) -> tuple[dict[str, Any], Page | None]:
-        """A page's ledger row, and the page if it is kept. `hashes` are those of the shard so far."""
-        record = piece.record
+    def _process_page(
+        self, part: PageRange, number: int, hashes: set[bytes]
+    ) -> tuple[dict[str, Any], Page | None]:
+        """A page's ledger row, and the page if it is kept. `hashes` are the shard's pixel hashes so far."""
+        record = part.record
         row: dict[str, Any] = {"doc_id": record.doc_id, "number": number}
         try:
-            path = self._fetcher.locate(piece.file, record.doc_id)
+            path = self._fetcher.locate(part.file, record.doc_id)
             try:
                 pixels, content = self._sandbox.render(path, record.doc_id, number, self._options)
-            finally:  # A file that changed under the renderer gives pages that are neither version's.
-                self._fetcher.locate(piece.file, record.doc_id)
+            finally:  # A file that changed while it was rendered gives a mixture of both versions.
+                self._fetcher.locate(part.file, record.doc_id)
             row |= {
                 "pixel_hash": content.pixel_hash,
                 "tokens": int(content.mask.sum()),

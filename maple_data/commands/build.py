@@ -2,12 +2,14 @@
 
 import dataclasses
 import importlib.util
-from typing import TYPE_CHECKING, Annotated
+import itertools
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from maple_core.errors import UsageError
-from maple_core.terminal import JsonFlag, Output, byte_size, command, duration
+from maple_core.terminal import JsonFlag, Output, byte_size, command, counted, duration
 from maple_data.commands.inspect import FormatChoice, describe, listed
 
 if TYPE_CHECKING:
@@ -16,7 +18,25 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 
-@app.command(context_settings={"allow_extra_args": True})
+class _BuildCommand(TyperCommand):
+    """A shell's glob gives several names. Those that follow `--decontaminate` are its, until `--pdfs`."""
+
+    def parse_args(self, context: Any, arguments: list[str]) -> list[str]:
+        flags = {name for option in self.params if getattr(option, "is_flag", False) for name in option.opts}
+        remaining, rewritten, in_questions = iter(arguments), [], False
+        for argument in remaining:
+            if argument.startswith("-"):
+                name, equals, _ = argument.partition("=")
+                in_questions = {"--decontaminate": True, "--pdfs": False}.get(name, in_questions)
+                rewritten += [argument, *itertools.islice(remaining, 0 if equals or name in flags else 1)]
+            elif in_questions and not argument.lower().endswith(".pdf"):
+                rewritten += ["--decontaminate", argument]
+            else:
+                rewritten.append(argument)
+        return super().parse_args(context, rewritten)
+
+
+@app.command(cls=_BuildCommand, context_settings={"allow_extra_args": True})
 def build(
     context: typer.Context,
     pdfs: Annotated[
@@ -39,9 +59,7 @@ def build(
     config: Annotated[
         str | None, typer.Option(help="A YAML file of these options and more. Flags win.")
     ] = None,
-    limit: Annotated[
-        int | None, typer.Option(help="Stop when the dataset accounts for this many pages.")
-    ] = None,
+    limit: Annotated[int | None, typer.Option(help="Stop at this many pages, dropped ones included.")] = None,
     page_timeout: Annotated[
         float | None, typer.Option(help="Seconds a page may take.", show_default="60")
     ] = None,
@@ -81,13 +99,13 @@ def build(
             and value is not False
             and value not in ((), [])
         }
-        # A shell expands `--pdfs *.pdf` or `--decontaminate *.jsonl` into loose arguments.
-        for extra in context.args:
-            name = "decontaminate" if decontaminate and not extra.lower().endswith(".pdf") else "pdfs"
-            if name not in flags:
-                raise UsageError(f"'{extra}' belongs to no option. Did you mean --pdfs {extra}?")
-            flags[name] = [*flags[name], extra]
-        values = (read_yaml(config) if config else {}) | flags
+        if context.args:  # The rest of `--pdfs *.pdf`.
+            if not pdfs:
+                raise UsageError(
+                    f"'{context.args[0]}' belongs to no option. Did you mean --pdfs {context.args[0]}?"
+                )
+            flags["pdfs"] = [*pdfs, *context.args]
+        values = (read_yaml(config, BuildConfig) if config else {}) | flags
         if "pdfs" not in values:
             raise UsageError("Say where the PDFs are: maple-data build --pdfs DIR")
         options = validate(BuildConfig, values, config or "The command")
@@ -105,29 +123,34 @@ def _show_report(output: Output, report: "BuildReport", strict: bool) -> None:
         ]
         lines += ["Failed pages (the ledger has all; --retry-failed tries them again):", *listed(examples)]
     if report.replaced_files or report.renamed_files:
-        lines.append(f"{report.replaced_files:,} files changed, {report.renamed_files:,} were renamed.")
+        lines.append(f"Files changed: {report.replaced_files:,}. Files renamed: {report.renamed_files:,}.")
     if report.missing_files:
+        missing = counted(len(report.missing_files), "file is", "files are")
         lines.append(
-            f"{len(report.missing_files):,} files are missing from this input. Their pages are kept; "
-            "`maple-data remove` drops them:"
+            f"{missing} missing from this input. The pages are kept; `maple-data remove` drops them:"
         )
         lines += listed(report.missing_files)
-    work = f"{report.new_pages:,} new pages in {duration(report.seconds)}"
-    lines.append(
-        f"{work}, {report.new_pages / report.seconds:,.1f} pages/s." if report.new_pages else f"{work}."
-    )
+    if report.new_pages:
+        lines.append(
+            f"Processed {counted(report.new_pages, 'page')} in {duration(report.seconds)} "
+            f"({report.new_pages / report.seconds:,.1f} pages/s): {report.new_written:,} written, "
+            f"{report.new_filtered:,} filtered, {report.new_failed:,} failed."
+        )
+    else:
+        lines.append(f"0 new pages in {duration(report.seconds)}.")
     code = 3 if strict and (summary["failed"] or summary["failed_files"]) else 0
     if not summary["written"]:
         lines.append("The dataset holds no page.")
         code = 1
-    output.result(report.as_dict(), "\n".join(lines), code)
+    output.result(report.as_dict(), lines, code)
 
 
-def _show_estimate(output: Output, found: "Estimate") -> None:
-    output.result(
-        dataclasses.asdict(found) | {"dry_run": True},
-        f"{found.new_files:,} of {found.files:,} files are to be built: about {found.pages:,} pages, "
-        f"{found.tokens:,} tokens and {byte_size(found.bytes)}, in {duration(found.seconds)} on "
-        f"{found.workers} workers.\n"
-        f"Estimated from {found.sampled_files} files and {found.sampled_pages} pages. Nothing was written.",
-    )
+def _show_estimate(output: Output, estimate: "Estimate") -> None:
+    lines = [
+        f"To build: {estimate.new_files:,} of {counted(estimate.files, 'file')}, with about "
+        f"{counted(estimate.pages, 'page')}, {estimate.tokens:,} tokens and {byte_size(estimate.bytes)}, "
+        f"in {duration(estimate.seconds)} on {counted(estimate.workers, 'worker')}.",
+        f"Estimated from {counted(estimate.sampled_files, 'file')} and "
+        f"{counted(estimate.sampled_pages, 'page')}. Nothing was written.",
+    ]
+    output.result(dataclasses.asdict(estimate) | {"dry_run": True}, lines)

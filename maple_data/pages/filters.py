@@ -8,6 +8,8 @@ from maple_data.pages.outcome import PageContent, storable
 
 @dataclass(frozen=True)
 class Filters:
+    """The checks that a page must pass to be stored."""
+
     min_tokens: int
     max_tokens: int | None
     questions: Questions | None

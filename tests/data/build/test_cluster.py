@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 
 import pytest
@@ -10,6 +11,16 @@ from maple_data.build.cluster import OBJECT_STORE_BYTES, loopback_only
 from tests.pages import texts
 from tests.pdfs import write_book
 from tests.programs import command_line, maple_data, wait_for
+
+
+def test_the_loopback_guard_is_lifted_afterwards():
+    with loopback_only():
+        from ray._private.node import Node
+
+        guarded = Node.start_api_server
+        assert os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
+    assert Node.start_api_server is not guarded
+    assert "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER" not in os.environ
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +62,9 @@ def test_a_node_lost_in_mid_run_costs_no_page(cluster, tmp_path):
     with subprocess.Popen(line, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as driver:
         try:
             wait_for(lambda: any(tmp_path.glob("maple-dataset/.maple/journal-*/pages-*")) or driver.poll())
+            driver.send_signal(signal.SIGSTOP)  # So that it cannot finish first.
             cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
+            driver.send_signal(signal.SIGCONT)
             message = driver.communicate(timeout=300)[1]
         finally:
             driver.kill()

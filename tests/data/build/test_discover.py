@@ -3,7 +3,8 @@ import os
 import pytest
 
 from maple_core.errors import MapleError, UsageError
-from maple_data.build.discover import InputFile, find_pdfs
+from maple_core.files import InputFile
+from maple_data.build.discover import find_pdfs
 
 NAMES = ["A.PDF", "b [1].pdf", "sub/deep/é ü.Pdf", "sub/x.pdf/inner.pdf"]
 

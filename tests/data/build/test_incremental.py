@@ -54,7 +54,8 @@ def test_a_duplicate_comes_back_when_its_survivor_is_replaced(run, tmp_path):
     source, out = tmp_path / "in", tmp_path / "out"
     for name in "ab":
         write_pdf(source / f"{name}.pdf", "shared", name)
-    run(shard_pages=1)
+    first = run(shard_pages=1)
+    assert (first.new_pages, first.new_written, first.new_filtered, first.new_failed) == (4, 3, 1, 0)
     survivor = open_dataset(out)[0].source  # The smallest doc_id.
     other = ({"a.pdf", "b.pdf"} - {survivor}).pop()
     assert drops(out) == {(other, 0): "duplicate_page"}
@@ -119,7 +120,7 @@ def test_a_dataset_supplies_its_own_vae_and_settings_and_refuses_others(run, tmp
 def test_a_vae_that_does_not_load_stops_the_build_before_any_work(run, tmp_path):
     write_pdf(tmp_path / "in/a.pdf", "text")
     broken = shutil.copytree(locate_vae("page").folder, tmp_path / "vae")
-    (broken / "config.json").write_text('{"_class_name": "PageVae"}')
+    (broken / "config.json").write_text('{"_class_name": "PageVae", "channels": 7}')  # The weights have 64.
     with pytest.raises(VaeError):
         run(vae=broken)
     assert not (tmp_path / "out").exists()

@@ -38,17 +38,25 @@ def as_in_a_terminal():
 
 @contextlib.contextmanager
 def running(arguments, out):
-    """A build that has just committed more work. Afterwards, none of its processes may be left."""
+    """A build paused just after it has committed more work. Later, none of its processes may be left."""
     before = receipts(out)
     line = command_line(*arguments, "--out", out, "--workers", "2")
     with subprocess.Popen(line, stderr=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal) as driver:
         try:
             wait_for(lambda: receipts(out) > before + 1 or driver.poll() is not None)
+            driver.send_signal(signal.SIGSTOP)  # So that it cannot finish first.
             processes = descendants(driver.pid)
             yield driver
         finally:
             driver.kill()
     wait_for(lambda: not any(map(is_running, processes)), 90)
+
+
+def carry_on(driver):
+    """Let a paused build run to its end. Returns its exit code and its messages."""
+    driver.send_signal(signal.SIGCONT)
+    message = driver.communicate(timeout=300)[1]
+    return driver.returncode, message
 
 
 def assert_same(out, clean):
@@ -62,25 +70,33 @@ def assert_same(out, clean):
     assert receipts(out) == 0
 
 
-def test_kill_then_ctrl_c_then_a_killed_worker(job, tmp_path):
+def test_kill_then_ctrl_c_then_sigterm_then_a_killed_worker(job, tmp_path):
     arguments, clean = job
     out = tmp_path / "out"
     with running(arguments, out) as driver:
-        driver.send_signal(signal.SIGSTOP)  # It keeps its lease for as long as the next command needs.
+        # Workers with a lower priority would starve on a busy machine.
+        assert [worker.nice() for worker in descendants(driver.pid, "ray::Worker")] == [os.nice(0)] * 2
         assert "Another build" in maple_data(*arguments, "--out", out, code=1)["error"]
         driver.kill()
     assert "unfinished" in maple_data("info", out, code=1)["error"]
 
     with running(arguments, out) as driver:
         os.killpg(driver.pid, signal.SIGINT)
-        message = driver.communicate(timeout=120)[1]
-        assert (driver.returncode, "Traceback" in message) == (130, False), message
+        code, message = carry_on(driver)
+        assert (code, "Traceback" in message) == (130, False), message
+
+    with running(arguments, out) as driver:
+        driver.terminate()
+        code, message = carry_on(driver)
+        assert (code, "SIGTERM" in message, "Traceback" in message) == (143, False, False), message
+        assert message.splitlines()[-1] == "Error: Terminated. Run the same command again to carry on."
+    assert not list(out.glob(".maple/lease-*"))
 
     done = receipts(out)
     with running(arguments, out) as driver:
         descendants(driver.pid, "ray::Worker")[0].kill()
-        message = driver.communicate(timeout=300)[1]
-        assert driver.returncode == 0, message
+        code, message = carry_on(driver)
+        assert code == 0, message
     assert "A worker was lost" in message
     assert f"/{153 - 3 * done}," in message
     assert_same(out, clean)
@@ -100,4 +116,15 @@ def test_a_full_disk_is_a_clear_error_and_the_build_carries_on_afterwards(job, t
     prefix = [*private, "sh", "-c", script, "sh", str(room), disk, out]
     assert "is full" in maple_data(*arguments, "--out", disk / "out", prefix=prefix, code=1)["error"]
     assert 0 < maple_data(*arguments, "--out", out)["new_pages"] < 153
+    assert_same(out, clean)
+
+
+def test_a_limit_on_the_size_of_files_is_named(job, tmp_path):
+    arguments, clean = job
+    out = shutil.copytree(clean, tmp_path / "out")
+    extra = write_pdf(tmp_path / "extra.pdf", "one more")
+    prefix = ["sh", "-c", 'ulimit -f 1000; exec "$@"', "sh"]
+    for folder in (tmp_path / "new", out):
+        line = [*arguments, "--pdfs", extra, "--out", folder, "--workers", "1"]
+        assert "File too large" in maple_data(*line, prefix=prefix, code=1)["error"]
     assert_same(out, clean)

@@ -13,8 +13,8 @@ import pytest
 import s3fs
 
 from maple_data.dataset import DatasetError, convert, verify
-from maple_data.dataset.lease import Lease
-from maple_data.dataset.store import open_store
+from maple_data.dataset.storage import open_store
+from maple_data.dataset.writing.lease import Lease
 from tests.pages import rows, texts
 from tests.pdfs import pdf_bytes, write_pdf
 from tests.programs import maple_data, wait_for

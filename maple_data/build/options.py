@@ -5,30 +5,32 @@ from dataclasses import dataclass
 
 from maple_core.errors import UsageError
 from maple_data.config import BuildConfig
-from maple_data.dataset.convert import QUESTIONS
-from maple_data.dataset.manifest import Format, Manifest, Settings
-from maple_data.dataset.store import Store
+from maple_data.dataset.format.manifest import Format, Manifest, Settings
+from maple_data.dataset.layout import QUESTIONS
+from maple_data.dataset.storage import Store
 from maple_data.pages.contamination import Questions, load_questions
 from maple_data.vae import VaeFiles, locate_vae
 
 
 @dataclass(frozen=True)
-class Choices:
+class DatasetOptions:
+    """The options that are fixed when a dataset is made."""
+
     format: Format
     settings: Settings
     vae: VaeFiles | None
-    """None where the dataset supplies it."""
+    """None for an existing dataset, which holds its own."""
     questions: Questions | None
 
 
-def choose(config: BuildConfig, store: Store, existing: Manifest | None) -> Choices:
+def resolve_options(config: BuildConfig, store: Store, existing: Manifest | None) -> DatasetOptions:
     """Raises UsageError naming each way in which `config` contradicts the existing dataset."""
     questions = load_questions(config.decontaminate) if config.decontaminate else None
     given = {name: getattr(config, name) for name in Settings.model_fields}
     given["decontaminate"] = questions.digest if questions is not None else None
     given = {name: value for name, value in given.items() if value is not None}
     if existing is None:
-        return Choices(
+        return DatasetOptions(
             config.format or "zarr", Settings(**given), locate_vae(config.vae or "page"), questions
         )
 
@@ -47,7 +49,7 @@ def choose(config: BuildConfig, store: Store, existing: Manifest | None) -> Choi
         )
     if existing.settings.decontaminate and questions is None:
         questions = _stored_questions(store, existing.settings.decontaminate)
-    return Choices(existing.format, existing.settings, None, questions)
+    return DatasetOptions(existing.format, existing.settings, None, questions)
 
 
 def _stored_questions(store: Store, digest: str) -> Questions:
