@@ -55,7 +55,7 @@ class _Loader(yaml.SafeLoader):
 
     depth = values = characters = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         self.depth += 1
         self._count(self.depth)
         node = super().compose_node(parent, index)
@@ -85,10 +85,10 @@ class _Loader(yaml.SafeLoader):
         elif isinstance(node, yaml.MappingNode):
             value, seen = [], set()
             for key, item in node.value:
-                if not isinstance(key, yaml.ScalarNode) or (key.value in seen and key.value != "<<"):
-                    problem = f"{_brief.repr(key.value)} is given twice"
-                    problem = problem if isinstance(key, yaml.ScalarNode) else "a key must be a single word"
-                    raise yaml.MarkedYAMLError(None, None, problem, key.start_mark)
+                if not isinstance(key, yaml.ScalarNode):
+                    raise yaml.MarkedYAMLError(None, None, "a key must be a single word", key.start_mark)
+                if key.value in seen and key.value != "<<":
+                    raise yaml.MarkedYAMLError(None, None, f"'{key.value}' is given twice", key.start_mark)
                 seen.add(key.value)
                 inner = annotation if key.value == "<<" else _annotation_at(annotation, [key.value])
                 value.append((self._expand(key, Any, depth), self._expand(item, inner, depth + 1)))
@@ -192,10 +192,8 @@ def apply_overrides(
                 node[key] = {}
             node = node[key]
         annotation = _annotation_at(model or Any, [*parents, last])
-        as_typed = _wants_text(annotation) and not _YAML_SYNTAX.match(text)
-        node[_key(node, last, shown)] = (
-            text if as_typed else _parse(text, f"The value in {shown}", annotation)
-        )
+        is_yaml = _YAML_SYNTAX.match(text) or not _wants_text(annotation)
+        node[_key(node, last, shown)] = _parse(text, f"The value in {shown}", annotation) if is_yaml else text
 
 
 def _key(node: Any, part: str, override: str) -> Any:
@@ -232,7 +230,7 @@ def nearest(word: str, names: Sequence[str]) -> str:
 
 def describe_mistakes(model: type[pydantic.BaseModel], error: pydantic.ValidationError) -> list[str]:
     """One `key: what is wrong` line for each of pydantic's findings."""
-    lines = []
+    lines: list[str] = []
     for item in error.errors():
         location, given = item["loc"], _brief.repr(item["input"])
         if item["type"] == "extra_forbidden":

@@ -23,6 +23,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 import typer
+from rich import filesize
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
@@ -67,16 +68,25 @@ class Output:
 @contextlib.contextmanager
 def command(as_json: bool, extra: str) -> Iterator[Output]:
     """Run a command's body. `extra` is the pip extra to suggest if a package is missing."""
-    output = Output()
+    output, terminated = Output(), False
+
+    def terminate(*_: object) -> None:
+        """Unwinds as Ctrl-C does. Ray replaces the exception with its own, so a flag tells them apart."""
+        nonlocal terminated
+        terminated = True
+        raise KeyboardInterrupt
+
     for package in _PACKAGES:
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = [_ConsoleHandler()], False
         logger.setLevel(logging.INFO)
     try:
-        with _stdout_to_stderr(), _stopping_on_sigterm():
+        with _stdout_to_stderr(), contextlib.ExitStack() as stack:
+            if threading.current_thread() is threading.main_thread():
+                stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, terminate))
             yield output
     except (MapleError, OSError, ModuleNotFoundError, KeyboardInterrupt) as error:
-        message, code = _explain(error, extra)
+        message, code = _explain(error, extra, terminated)
         lines = error.lines if isinstance(error, MapleError) else [message]
         console.print("Error: " + "\n".join(map(printable, lines)), style="red")
         output.result({"error": message}, [], code)
@@ -93,10 +103,10 @@ def command(as_json: bool, extra: str) -> Iterator[Output]:
         raise typer.Exit(output.exit_code)
 
 
-def _explain(error: BaseException, extra: str) -> tuple[str, int]:
+def _explain(error: BaseException, extra: str, terminated: bool) -> tuple[str, int]:
     if isinstance(error, MapleError):
         return str(error), error.exit_code
-    if isinstance(error, _Terminated):
+    if isinstance(error, KeyboardInterrupt) and terminated:
         return "Terminated. Run the same command again to carry on.", 143
     if isinstance(error, KeyboardInterrupt):
         return "Interrupted. Run the same command again to carry on.", 130
@@ -110,29 +120,6 @@ def _explain(error: BaseException, extra: str) -> tuple[str, int]:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return f"The disk is full ({error}). Free some space and run the same command again.", 1
     return str(error), 1
-
-
-class _Terminated(KeyboardInterrupt):
-    pass
-
-
-@contextlib.contextmanager
-def _stopping_on_sigterm() -> Iterator[None]:
-    """SIGTERM unwinds the command as Ctrl-C does, so that locks are released and children are stopped."""
-    terminated = False
-
-    def stop(*_: object) -> None:
-        nonlocal terminated
-        terminated = True  # Ray replaces the exception with its own KeyboardInterrupt, so a flag is needed.
-        raise KeyboardInterrupt
-
-    with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, stop))
-        try:
-            yield
-        except KeyboardInterrupt as error:
-            raise _Terminated if terminated else error from None
 
 
 @contextlib.contextmanager
@@ -170,12 +157,8 @@ def duration(seconds: float) -> str:
 
 
 def byte_size(count: float) -> str:
-    """Such as `512 B` or `1.4 GB`."""
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 1000:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1000
-    return f"{count:,.1f} TB"
+    """Such as `512 bytes` or `1.4 GB`."""
+    return filesize.decimal(round(count))
 
 
 class Meter:

@@ -97,40 +97,36 @@ def read_rows(
     if suffix in (".csv", ".tsv"):
         rows = _csv_rows(path, {name.strip().lower() for name in columns})
     else:
-        rows = _parquet_rows(path) if suffix == ".parquet" else _json_rows(path)
+        rows = _parquet_rows(path) if suffix == ".parquet" else read_json(path)
     for line, values in rows:
+        if isinstance(values, ValueError):
+            raise MapleError(f"{path}, line {line} {values}.")
         if not isinstance(values, dict):
             raise MapleError(f'{path}, line {line} is not a JSON object such as {{"key": "value"}}.')
         yield Row(values, str(path), line)
 
 
-def _json_rows(path: str | Path) -> Iterator[tuple[int, Any]]:
+def read_json(path: str | Path) -> Iterator[tuple[int, Any]]:
+    """The numbered values of JSON Lines or a JSON array. A ValueError stands for one that does not parse."""
     lines = enumerate(read_lines(path), 1)
     first = True
     for number, line in lines:
         text = line.lstrip("\ufeff").strip()  # Files joined with `cat` have a BOM in mid-stream.
         if not text:
             continue
-        if first and (text.startswith("[") or text == "{"):
-            whole = _parse_json(line + "".join(rest for _, rest in lines), path, number)
-            yield from enumerate(whole if isinstance(whole, list) else [whole], 1)
-            return
-        first = False
-        yield number, _parse_json(text, path, number)
-
-
-def _parse_json(text: str, path: str | Path, first_line: int) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise MapleError(
-            f"{path}, line {first_line + error.lineno - 1} is not valid JSON: "
-            f"{error.msg} (column {error.colno})."
-        ) from None
-    except (RecursionError, ValueError):
-        raise MapleError(
-            f"{path}, line {first_line} is nested too deeply, or has too long a number."
-        ) from None
+        is_whole_file, first = first and (text.startswith("[") or text == "{"), False
+        try:
+            value = json.loads(line + "".join(rest for _, rest in lines) if is_whole_file else text)
+        except json.JSONDecodeError as error:
+            yield (
+                number + error.lineno - 1,
+                ValueError(f"is not valid JSON: {error.msg} (column {error.colno})"),
+            )
+        except (RecursionError, ValueError):
+            yield number, ValueError("is nested too deeply, or has too long a number")
+        else:
+            values = value if is_whole_file and isinstance(value, list) else [value]
+            yield from enumerate(values, 1 if is_whole_file else number)
 
 
 def _filled_cells(line: str, delimiter: str) -> list[str]:
@@ -184,10 +180,8 @@ def _csv_rows(path: str | Path, columns: set[str]) -> Iterator[tuple[int, Any]]:
         logger.info("%s: the header is on line %d, below '%.60s'.", path, skipped + 1, title)
     delimiter = _delimiter("".join(head[skipped : skipped + 1]), is_tsv, columns)
     is_literal = is_tsv and delimiter == "\t" and not _is_quoted_tsv(path)
-    quoting = csv.QUOTE_NONE if is_literal else csv.QUOTE_MINIMAL
-    reader = csv.reader(
-        itertools.chain(head[skipped:], lines), delimiter=delimiter, quoting=quoting, strict=True
-    )
+    body = itertools.chain(head[skipped:], lines)
+    reader = csv.reader(body, delimiter=delimiter, quotechar=None if is_literal else '"', strict=True)
     try:
         names = [name.strip() for name in next(reader, [])]
         if repeated := {name for name in names if name and names.count(name) > 1}:

@@ -11,8 +11,8 @@ from maple_core.errors import MapleError, UsageError
 from maple_core.files import InputFile
 from maple_core.terminal import counted
 from maple_core.textfiles import read_rows
-from maple_data.dataset.parquet_shard import COLUMN_NAMES
-from maple_data.dataset.tables import FAILED, REMOVED, FileRecord
+from maple_data.dataset.format.fields import COLUMN_NAMES
+from maple_data.dataset.format.tables import FAILED, REMOVED, FileRecord
 
 logger = logging.getLogger(__name__)
 
@@ -69,11 +69,8 @@ def attach(files: Sequence[FileRecord], table: Metadata, found: Sequence[InputFi
         without_row += record.metadata == "{}" and record.status not in (FAILED, REMOVED)
         joined.append(record)
     if unused:
-        logger.warning(
-            "%s no file, such as '%s'.",
-            counted(len(unused), "row of --metadata matches", "rows of --metadata match"),
-            min(unused),
-        )
+        rows = counted(len(unused), "row of --metadata matches", "rows of --metadata match")
+        logger.warning("%s no file, such as '%s'.", rows, min(unused))
     if without_row:
         logger.warning("%s no row in --metadata.", counted(without_row, "file has", "files have"))
     return joined

@@ -1,7 +1,6 @@
 """Finding and reading the documents to typeset."""
 
 import itertools
-import json
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from pathlib import Path
 from maple_core import files as finder
 from maple_core.errors import MapleError, UsageError
 from maple_core.rows import QUESTION_COLUMNS, RESPONSE_COLUMNS, SOLUTION_COLUMNS, TEXT_COLUMNS, Row
-from maple_core.textfiles import TABLE_SUFFIXES, content_suffix, read_lines, read_rows, read_text
+from maple_core.textfiles import TABLE_SUFFIXES, content_suffix, read_json, read_rows, read_text
 
 SYNTAXES = ("markdown", "latex", "text")
 MOST_CHARACTERS = 20_000_000
@@ -33,9 +32,6 @@ class SourceDocument:
     @property
     def source(self) -> str:
         return self.path if self.line is None else f"{self.path}:{self.line}"
-
-
-Document = SourceDocument  # The old name, until run.py and folder.py drop it.
 
 
 def find_files(inputs: Sequence[str | Path], out: Path, syntax: str | None) -> list[str]:
@@ -96,35 +92,22 @@ def _documents(files: Sequence[str], syntax: str | None, fields: Sequence[str]) 
     for file in files:
         suffix = content_suffix(file)
         try:
-            if suffix in (".jsonl", ".ndjson") and not next(read_lines(file), "").startswith("["):
-                yield from _from_lines(file, syntax or "markdown", fields)
+            if suffix in (".jsonl", ".ndjson"):  # Unlike `read_rows`, this goes on after a broken line.
+                for line, value in read_json(file):
+                    if isinstance(value, ValueError):
+                        yield SourceDocument(file, line, unreadable=f"it {value}")
+                    else:
+                        row = Row(value if isinstance(value, dict) else {"text": value}, file, line)
+                        yield _from_row(row, syntax or "markdown", fields)
             elif suffix in TABLE_SUFFIXES:
                 rows = read_rows(file, fields or TEXT_COLUMNS + QUESTION_COLUMNS)
                 yield from (_from_row(row, syntax or "markdown", fields) for row in rows)
             else:
-                yield SourceDocument(
-                    file, None, read_text(file, MOST_CHARACTERS), syntax or _SUFFIXES[suffix]
-                )
+                text = read_text(file, MOST_CHARACTERS)
+                yield SourceDocument(file, None, text, syntax or _SUFFIXES[suffix])
         except MapleError as error:
             rest = " No later row was read." if suffix in TABLE_SUFFIXES else ""
             yield SourceDocument(file, None, unreadable=f"{error}{rest}")
-
-
-def _from_lines(file: str, syntax: str, fields: Sequence[str]) -> Iterator[SourceDocument]:
-    """Unlike `read_rows`, this goes on after a broken line."""
-    for number, line in enumerate(read_lines(file), 1):
-        if not (line := line.lstrip("\ufeff").strip()):
-            continue
-        try:
-            values = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            yield SourceDocument(
-                file, number, unreadable=f"it is not valid JSON ({getattr(error, 'msg', error)})"
-            )
-            continue
-        yield _from_row(
-            Row(values if isinstance(values, dict) else {"text": values}, file, number), syntax, fields
-        )
 
 
 def _from_row(row: Row, syntax: str, fields: Sequence[str]) -> SourceDocument:
