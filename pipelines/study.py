@@ -104,7 +104,9 @@ def study(
         configs = {name: write_config(out, name, shared | arm, overrides or []) for name, arm in arms.items()}
         questions = write_questions(out, [*bpb.tasks, *accuracy.tasks], bpb.data)
         check_inputs(model, text or [], sft, out)
-        building = (read_yaml(build_file) if build_file else {}) | ({"workers": workers} if workers else {})
+        building = (read_yaml(build_file, BuildConfig) if build_file else {}) | (
+            {"workers": workers} if workers else {}
+        )
         real = build_config(building, pdfs, out / "pages", questions)
         blank = build_config(
             building | {"metadata": None}, out / "blank/pdfs", out / "blank/pages", questions
@@ -151,7 +153,7 @@ def write_config(out: Path, name: str, values: dict[str, Any], overrides: list[s
         if override.startswith(("output=", "stages", "data.pages", "data.text")):
             raise UsageError(f"--set {override}: the study sets each arm's output, stages and data itself.")
     values = copy.deepcopy({"output": str(out / "runs" / name), **values})  # The arms share sections.
-    apply_overrides(values, overrides)
+    apply_overrides(values, overrides, TrainConfig)
     file = out / "configs" / f"{name}.yaml"
     write_if_changed(file, [yaml.safe_dump(values, sort_keys=False, allow_unicode=True)])
     return load_config(file)

@@ -172,10 +172,10 @@ def _evaluate(
         from maple_train.evaluation import harness  # Slow to import, and a finished job needs none of it.
 
         if metric == "bpb":
-            return harness.bits_per_byte(backend(), items, options.batch_size)
-        return harness.accuracy(
-            backend(), benchmark, items, grader, chat, options.max_new_tokens, options.batch_size
-        )
+            return harness.bits_per_byte(backend(), items)
+        if items[0].choices:
+            return harness.choose_options(backend(), benchmark, items, chat)
+        return harness.generate_answers(backend(), benchmark, items, chat, grader, options.max_new_tokens)
 
     for benchmark in benchmarks:
         for metric in options.metrics:
