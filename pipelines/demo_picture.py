@@ -16,13 +16,13 @@ from maple_data.pages.render import render_page
 from maple_data.vae import decode_page, load_vae
 
 SAMPLE = Path(__file__).with_name("samples") / "square-wave.typ"
-DETAIL = (64, 480, 448, 1008)  # Whole cells round the figure, shown pixel for pixel.
+DETAIL = (64, 480, 448, 1008)  # The cells around the figure, which are shown at full size.
 DROPPED, GRID, INK = (222, 228, 236), (184, 55, 43), (29, 36, 51)
 GAP, CAPTION = 16, 34
 
 
 def panels() -> dict[str, Image.Image]:
-    """Each caption with its picture."""
+    """The three pictures, by caption."""
     vae = load_vae("page")
     with pymupdf.open(stream=typst.compile(SAMPLE, ignore_system_fonts=True)) as pdf:
         rendered = render_page(pdf[0])

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -24,11 +25,18 @@ def trained_on(out):
     return {(line["stage"], line["modality"]) for line in lines if "modality" in line}
 
 
+def assert_clean(done):
+    """The demo printed no warning, and none of tqdm's progress bars."""
+    assert not re.search(r"(?i)warning|\d%\|", done.stdout + done.stderr), done.stderr
+
+
 def test_the_demo_runs_on_the_samples_and_then_on_a_scan(tmp_path):
     llm, out = save_llm("llama", tmp_path / "llm"), tmp_path / "my demo"
     done = run_demo(tmp_path, "--llm", llm)
     assert done.returncode == 0, done.stderr
-    assert len(open_dataset(out / "dataset")) == 5
+    assert len(open_dataset(out / "dataset")) == 11
+    assert_clean(done)
+    assert "val_loss_diff" in (out / "run/metrics.jsonl").read_text()
     assert trained_on(out) == {("warmup", "image"), ("joint", "image"), ("joint", "text")}
     assert (out / "run/model/model.safetensors").exists()
     assert "square-wave.pdf" in (out / "dataset.html").read_text(encoding="utf-8")
@@ -41,6 +49,7 @@ def test_the_demo_runs_on_the_samples_and_then_on_a_scan(tmp_path):
         scan.save(tmp_path / "mine/scan.pdf")
     done = run_demo(tmp_path, "--llm", llm, "--pdfs", "mine/")
     assert done.returncode == 0, done.stderr
+    assert_clean(done)
     assert [page.source for page in open_dataset(out / "dataset")] == ["scan.pdf"]
     assert trained_on(out) == {("warmup", "image"), ("joint", "image")}
 
