@@ -5,8 +5,8 @@ import torch
 
 
 def test_the_manuals_own_training_loop_runs_and_learns(page_dataset, tmp_path, monkeypatch):
-    manual = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
-    (code,) = re.findall(r"(?s)```python\n(.*?)```", manual.partition("## Your own training loop")[2])
+    manual = (Path(__file__).parents[2] / "docs" / "inspecting.md").read_text()
+    (code,) = re.findall(r"(?s)```python\n(.*?)```", manual.partition("## Write your own training loop")[2])
     (tmp_path / "maple-dataset").symlink_to(page_dataset)
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
