@@ -1,3 +1,5 @@
+"""The errors of reading and writing datasets."""
+
 from maple_core.errors import MapleError
 
 

@@ -17,7 +17,8 @@ class PageIndex:
     """One entry for each page, ordered by (doc_id, number) as the dataset is.
 
     `doc` [N] indexes `doc_ids`, the sorted ids of the documents that have a page. `number` and `tokens`
-    [N] are page numbers and lengths. The other arrays locate and check a page's bytes.
+    [N] are page numbers and lengths. `files` gives each document's place among the primary files.
+    The other arrays locate and check a page's bytes.
     """
 
     def __init__(
@@ -39,7 +40,7 @@ class PageIndex:
         self._order = np.argsort(columns["doc_id"].astype(np.int64) << 32 | columns["number"], kind="stable")
 
         present = np.bincount(columns["doc_id"], minlength=len(doc_ids)) > 0
-        self.doc_ids = np.array(doc_ids, object)[present]
+        self.doc_ids, self.files = np.array(doc_ids, object)[present], np.flatnonzero(present)
         self.doc = (np.cumsum(present, dtype=np.int32) - 1)[columns.pop("doc_id")[self._order]]
         self.number = columns.pop("number")[self._order]
         self.tokens = columns.pop("tokens")[self._order]

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import json
 import operator
 import os
 from collections.abc import Iterator
@@ -18,7 +16,7 @@ from numpy.typing import NDArray
 
 from maple_data.dataset.errors import DamagedDataset, DatasetError
 from maple_data.dataset.format.manifest import read_published
-from maple_data.dataset.format.shards import REPAIR, ShardReader, ShardRows
+from maple_data.dataset.format.shards import REPAIR, ShardReader, ShardRows, with_labels
 from maple_data.dataset.format.stored_vae import load_stored_vae
 from maple_data.dataset.format.tables import FAILED, FILES, PRIMARY, SHARDS, FileRecord, Shard, scan_table
 from maple_data.dataset.index import PageIndex
@@ -91,12 +89,8 @@ class Dataset:
             if page_checksum(page) != self.index.checksum[at]:
                 raise ValueError("a page's checksum does not match")
             self._check_text(page.text, at)
-        document = self._document_rows[self.index.doc[at]]
-        return dataclasses.replace(
-            page,
-            source=self._documents["source"][document].as_py(),
-            metadata=json.loads(self._documents["metadata"][document].as_py()),
-        )
+        (document,) = self._documents.slice(self.index.files[self.index.doc[at]], 1).to_pylist()
+        return with_labels(page, FileRecord(pages=0, **document))
 
     def text(self, position: int) -> str:
         """A page's text layer, without reading its latents."""
@@ -169,11 +163,6 @@ class Dataset:
     @cached_property
     def _records(self) -> dict[str, FileRecord]:
         return {row["doc_id"]: FileRecord(pages=0, **row) for row in self._documents.to_pylist()}
-
-    @cached_property
-    def _document_rows(self) -> NDArray[np.int32]:
-        rows = pc.index_in(pa.array(self.index.doc_ids, pa.string()), self._documents["doc_id"])
-        return np.asarray(rows)
 
     @cached_property
     def _shards(self) -> pa.Table:

@@ -9,7 +9,7 @@ import xxhash
 
 from maple_data.dataset.errors import DatasetError
 from maple_data.dataset.format.fields import COLUMN_NAMES
-from maple_data.dataset.format.manifest import Format, Manifest, Settings, column_types, new_manifest  # noqa: F401
+from maple_data.dataset.format.manifest import Format, Manifest, Settings, new_manifest
 from maple_data.dataset.format.shards import file_record, write_shard, written_row
 from maple_data.dataset.format.stored_vae import store_vae
 from maple_data.dataset.format.tables import MAX_SHARD_PAGES, FileRecord, choose_primaries

@@ -1,5 +1,6 @@
 """The card on the hub: the generated one, with what the user added there, naming only published shards."""
 
+import contextlib
 import re
 from collections.abc import Collection, Sequence
 from posixpath import dirname
@@ -20,15 +21,13 @@ def is_generated(card: str) -> bool:
 
 
 def split_card(card: str) -> tuple[dict[str, Any], str]:
-    """(header, text)"""
+    """The card's YAML header and its text."""
     match = _HEADER.match(card)
-    if match is None:
-        return {}, card
-    try:
-        header = yaml.safe_load(match[1])
-    except yaml.YAMLError:
-        return {}, card
-    return header if isinstance(header, dict) else {}, card[match.end() :]
+    with contextlib.suppress(yaml.YAMLError):
+        if match:
+            header = yaml.safe_load(match[1])
+            return header if isinstance(header, dict) else {}, card[match.end() :]
+    return {}, card
 
 
 def hub_card(

@@ -27,15 +27,11 @@ _NUMBERED = re.compile(r"data/(\d{5,})/")
 def labelled_shards(dataset: Dataset) -> list[Shard]:
     """The shards, each with the digest of the current names and metadata: a zarr shard's own goes stale."""
     shards, index = dataset.shards(), dataset.index
-    records = {record.doc_id: record for record in tables.primary_files(tables.file_records(dataset.files()))}
+    records = tables.primary_files(tables.file_records(dataset.files()))
     pairs = np.unique(index.shard.astype(np.int64) << 32 | index.doc)
     groups = np.split(pairs & 0xFFFFFFFF, np.searchsorted(pairs >> 32, np.arange(1, len(shards))))
-    return [
-        dataclasses.replace(
-            shard, labels=labels_digest(dataset.manifest, (records[d] for d in index.doc_ids[group]))
-        )
-        for shard, group in zip(shards, groups, strict=True)
-    ]
+    labels = (labels_digest(dataset.manifest, (records[n] for n in index.files[group])) for group in groups)
+    return [dataclasses.replace(shard, labels=digest) for shard, digest in zip(shards, labels, strict=True)]
 
 
 def new_paths(shards: Sequence[Shard], published: Sequence[Shard]) -> list[str]:

@@ -60,9 +60,7 @@ def push(
         if signed_in:
             repository.read()
         else:
-            logger.warning(
-                "There is no token, so this takes the repository to be new without asking the hub."
-            )
+            logger.warning("There is no token, so this dry run assumes that the repository is new.")
         published = _check_target(repository, local, public, replace)
         if not dry_run:
             if repository.exists:
@@ -70,7 +68,8 @@ def push(
             repository.check_card(unfinished_card(published.card, license))
         if not (license or split_card(published.card)[0].get("license")):
             logger.warning("The card names no licence. Set one with --license.")
-        _verify(local)
+        if not (checked := verify(local.location)).ok:
+            raise DamagedDataset(f"{checked.problems[0]} Nothing was uploaded. {checked.repair}")
         if not dry_run and not repository.exists:
             repository.create(public)
             # It may have been made meanwhile, or have been hidden from a first look.
@@ -95,13 +94,6 @@ def _check_target(repository: Repository, local: Dataset, public: bool, replace:
             " pages, or push to a private repository."
         )
     return published
-
-
-def _verify(local: Dataset) -> None:
-    result = verify(local.location)
-    if not result.ok:
-        more = f" There are {len(result.problems) - 1:,} more problems." * (len(result.problems) > 1)
-        raise DamagedDataset(f"{result.problems[0]}{more} Nothing was uploaded. {result.repair}")
 
 
 def _transfer(

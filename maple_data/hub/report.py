@@ -13,15 +13,16 @@ from maple_data.hub.commits import FILES_PER_COMMIT
 
 @dataclass(frozen=True)
 class Limit:
+    """How much of one of the hub's limits a push uses."""
+
     name: str
     value: int
     limit: int
 
     def __str__(self) -> str:
         show = byte_size if self.name.startswith("bytes") else "{:,}".format
-        return f"{self.name}: {show(self.value)} of {show(self.limit)}" + " (OVER)" * (
-            self.value > self.limit
-        )
+        over = " (OVER)" if self.value > self.limit else ""
+        return f"{self.name}: {show(self.value)} of {show(self.limit)}{over}"
 
 
 @dataclass(frozen=True)

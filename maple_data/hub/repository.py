@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, DatasetCard, HfApi, RepoFile
 from huggingface_hub.errors import RemoteEntryNotFoundError, RepositoryNotFoundError
@@ -91,36 +92,27 @@ class Repository:
         )
 
     def commit(self, operations: Sequence[Operation], message: str) -> None:
-        tried = False
-
-        def attempt() -> str | None:
-            nonlocal tried
-            # An answer can be lost after the hub has made the commit.
-            if tried and (head := self._landed(operations)):
-                return head
-            tried = True
-            info = self._api.create_commit(
-                self.name, operations, commit_message=message, repo_type="dataset", parent_commit=self.head
-            )
-            return str(info.oid)
-
+        options: dict[str, Any] = {
+            "commit_message": message,
+            "repo_type": "dataset",
+            "parent_commit": self.head,
+        }
         try:
-            self.head = retry_hub(attempt)
+            self.head = retry_hub(lambda: self._api.create_commit(self.name, operations, **options)).oid
         except Exception as error:
             if status_of(error) != 412:
                 raise
-            self.head = retry_hub(lambda: self._landed(operations))
+            # The branch has moved, perhaps by an earlier try of this commit whose answer was lost.
+            self.head = retry_hub(lambda: self._head_with(operations))
             if self.head is None:
                 raise HubError(
                     f"Someone else changed {self.name} during this push. If no other push is running,"
                     " run the same command again."
                 ) from error
 
-    def _landed(self, operations: Sequence[Operation]) -> str | None:
-        """The head of the main branch, if it has moved and shows these operations."""
+    def _head_with(self, operations: Sequence[Operation]) -> str | None:
+        """The head of the main branch, if it shows these operations."""
         head: str | None = self._api.dataset_info(self.name, timeout=60).sha
-        if head == self.head:
-            return None
         self.files = self._list(head)
         return head if all(map(self._shows, operations)) else None
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pydantic
 from numpy.typing import NDArray
 
 from maple_data.dataset.errors import DamagedDataset
@@ -90,25 +91,22 @@ class Shard:
 
     @staticmethod
     def from_dict(values: dict[str, Any]) -> "Shard":
-        tuples: dict[str, Any] = {name: tuple(values[name]) for name in ("sums", "squares")}
-        tuples["files"] = tuple(StoredFile(**file) for file in values["files"])
-        return Shard(**values | tuples)
+        return _SHARD_PARSER.validate_python(values)
 
 
+_SHARD_PARSER = pydantic.TypeAdapter(Shard)
+_STORED_FILE = pa.struct({"name": pa.string(), "size": pa.int64(), "sha256": pa.string()})
 SHARDS = pa.schema(
-    [
-        ("name", pa.string()),
-        ("rows", pa.int64()),
-        ("tokens", pa.int64()),
-        ("first", pa.string()),
-        ("labels", pa.string()),
-        (
-            "files",
-            pa.list_(pa.struct([("name", pa.string()), ("size", pa.int64()), ("sha256", pa.string())])),
-        ),
-        ("sums", pa.list_(pa.float64())),
-        ("squares", pa.list_(pa.float64())),
-    ]
+    {
+        "name": pa.string(),
+        "rows": pa.int64(),
+        "tokens": pa.int64(),
+        "first": pa.string(),
+        "labels": pa.string(),
+        "files": pa.list_(_STORED_FILE),
+        "sums": pa.list_(pa.float64()),
+        "squares": pa.list_(pa.float64()),
+    }
 )
 
 

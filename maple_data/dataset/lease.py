@@ -1,4 +1,0 @@
-"""Temporary: this module has moved."""
-
-# ruff: noqa
-from maple_data.dataset.writing.lease import *

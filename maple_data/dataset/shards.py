@@ -1,6 +1,0 @@
-"""Temporary: this module has moved."""
-
-# ruff: noqa
-from maple_data.dataset.format.shards import *
-
-Rewrite = ShardRows
