@@ -34,12 +34,17 @@ LINE_WIDTH = 100
 OTHER_PUBLIC_NAMES = (
     "maple_core.errors.MapleError",
     "maple_core.errors.UsageError",
+    "maple_data.dataset.index.PageIndex",
     "maple_data.fit.run.FitReport",
     "maple_data.fit.run.fit_vae",
+    "maple_data.pages.foreground.Foreground",
     "maple_data.pages.foreground.detect_foreground",
+    "maple_data.pages.render.Rendered",
     "maple_data.pages.render.render_page",
     "maple_train.config_file.load_config",
+    "maple_train.evaluation.grader.Mark",
     "maple_train.evaluation.grader.grade",
+    "maple_train.evaluation.results.Score",
     "maple_train.evaluation.runner.Evaluation",
     "maple_train.evaluation.runner.Options",
     "maple_train.evaluation.runner.evaluate",
@@ -83,7 +88,7 @@ def config_tables(root: type[BaseModel]) -> Iterator[str]:
                 if isinstance(kind, type) and issubclass(kind, BaseModel):
                     if kind not in first_key:
                         first_key[kind] = key
-                        is_list = tuple in map(typing.get_origin, nested_types(field.annotation))
+                        is_list = any(typing.get_origin(t) is tuple for t in nested_types(field.annotation))
                         inner_sections.append((f"{key}.N." if is_list else f"{key}.", kind))
                     meaning += f" See [`{first_key[kind]}`](#{first_key[kind].replace('.', '').lower()})."
             rows.append([f"`{key}`", default_text(field), meaning])
@@ -172,9 +177,11 @@ def public_objects() -> dict[str, griffe.Object]:
     for module in modules:
         modules += [inner for inner in module.members.values() if not inner.is_alias and inner.is_module]
         paths += [f"{module.path}.{name}" for name in module.exports or ()]
-    shortest = {}
+    shortest: dict[str, tuple[str, griffe.Object]] = {}
     for path in sorted(paths, key=lambda path: (path.count("."), path)):
         found = loader.modules_collection[path]
+        if found.is_module:  # As in `from package.push import push`, where griffe sees only the module.
+            found = found[found.name]
         target = found.final_target if found.is_alias else found
         shortest.setdefault(target.path, (path, target))
     return dict(shortest.values())
@@ -204,15 +211,27 @@ def describe(target: griffe.Object, name: str) -> Iterator[str]:
     if isinstance(target, griffe.Function):
         yield signature(f"def {name}", target.parameters, target.returns)
     if isinstance(target, griffe.Class):
-        parameters = target.parameters if "__init__" in target.members else []
-        if parameters and "dataclass" not in target.labels:
-            yield signature(f"class {name}", parameters, None)
+        if "__init__" in target.members and "dataclass" not in target.labels:
+            yield signature(f"class {name}", target.parameters, None)
         if target.bases:
             yield "Derives from " + ", ".join(f"`{base}`" for base in target.bases) + "."
     if target.docstring:
-        yield target.docstring.value
+        yield from docstring_parts(target.docstring)
     if isinstance(target, griffe.Class):
         yield from describe_members(target, name)
+
+
+def docstring_parts(docstring: griffe.Docstring) -> Iterator[str]:
+    """The docstring as Markdown, with each section such as `Args:` as a table."""
+    for section in docstring.parse("google", warnings=False):
+        if isinstance(section, griffe.DocstringSectionText):
+            yield section.value
+        elif isinstance(section, griffe.DocstringSectionAdmonition):
+            yield f"{section.title}:\n\n{textwrap.indent(section.value.description, '    ')}"
+        else:
+            names = [getattr(item, "name", "") or item.annotation for item in section.value]
+            rows = [[f"`{name}`", item.description] for name, item in zip(names, section.value, strict=True)]
+            yield table([section.kind.value.capitalize(), "Meaning"], rows)
 
 
 def describe_members(target: griffe.Class, name: str) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Runs the README's commands as they are written. tests/test_packaging.py covers its pip lines."""
+"""Runs the README's commands, and checks the manual. tests/test_packaging.py covers the pip lines."""
 
 import json
 import os
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from typer.main import get_command
 from typer.testing import CliRunner
 
 from maple_data.cli import app as data_app
@@ -27,7 +28,7 @@ COMMANDS = [
 
 
 def shorten(path):
-    """What a user in a hurry would change in the starter config."""
+    """Makes the starter config quick to run."""
     config = yaml.safe_load(path.read_text())
     config["batch"] = {"tokens": 512}
     config["validation"] = {"samples": 0}
@@ -95,3 +96,26 @@ def test_links_in_the_docs_lead_somewhere():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append((page.name, path, anchor))
     assert broken == []
+
+
+def manual_lines(language):
+    """Every line of the manual's code blocks in this language."""
+    for page in ROOT.glob("docs/**/*.md"):
+        for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL):
+            yield from block.replace("\\\n", " ").splitlines()
+
+
+def test_the_commands_in_the_manual_parse():
+    programs = {"maple-data": get_command(data_app), "maple-train": get_command(train_app)}
+    lines = [line for line in manual_lines("sh") if line.startswith(tuple(programs))]
+    assert len(lines) > 20
+    for line in lines:
+        program, name, *arguments = shlex.split(line, comments=True)
+        programs[program].commands[name].make_context(name, arguments)
+
+
+def test_the_imports_in_the_manual_work():
+    imports = {line for line in manual_lines("python") if line.startswith("from maple_")}
+    assert len(imports) > 5
+    for line in imports:
+        exec(line, {})

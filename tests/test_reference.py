@@ -22,6 +22,10 @@ def test_every_name_in_the_api_reference_can_be_imported():
         assert hasattr(importlib.import_module(module), name), path
 
 
+def test_a_function_named_after_its_module_is_described_as_the_function():
+    assert "def push(" in PAGES[make_reference.FOLDER / "api.md"]
+
+
 def test_every_public_function_and_class_has_a_docstring():
     objects = make_reference.public_objects().items()
     assert [path for path, found in objects if not found.is_attribute and not found.docstring] == []
