@@ -124,11 +124,12 @@ def open_folder(out: Path) -> Iterator[OutputFolder]:
             report.pdfs.mkdir(exist_ok=True)
             for path in reversed(outputs):
                 path.unlink(missing_ok=True)
-            with (
-                _create(partials[0]) as ledger,
-                _create(partials[1]) as summary,
-                _create(partials[2]) as text,
-            ):
+            with contextlib.ExitStack() as stack:
+                # A file name's undecodable bytes become JSON escapes.
+                ledger, summary, text = (
+                    stack.enter_context(path.open("w", encoding="utf-8", errors="backslashreplace"))
+                    for path in partials
+                )
                 folder = OutputFolder(report, journal, text, ledger)
                 yield folder
                 folder.remove_unused()
@@ -144,8 +145,3 @@ def open_folder(out: Path) -> Iterator[OutputFolder]:
         if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
             raise MapleError("The disk is full. Free some space and run the same command again.") from None
         raise MapleError(f"{out / _JOURNAL} cannot be used ({error}). Delete {out} and run again.") from None
-
-
-def _create(path: Path) -> IO[str]:
-    # A file name's undecodable bytes become JSON escapes.
-    return path.open("w", encoding="utf-8", errors="backslashreplace")

@@ -1,9 +1,9 @@
 """The pandoc of the pypandoc wheel, kept running and sandboxed. It is used only to parse."""
 
-import importlib.util
 import json
 import re
 from collections.abc import Sequence
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,7 @@ class ParseError(Exception):
 
 def executable() -> Path:
     """The wheel's own pandoc, never another on the PATH: the sandbox needs a recent one."""
-    spec = importlib.util.find_spec("pypandoc")
-    path = Path(spec.origin).parent / "files" / "pandoc" if spec and spec.origin else None
-    if path is None or not path.exists():
-        raise ModuleNotFoundError(name="pypandoc_binary")
-    return path
+    return Path(str(distribution("pypandoc_binary").locate_file("pypandoc/files/pandoc")))
 
 
 class Pandoc:

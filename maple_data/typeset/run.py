@@ -2,7 +2,6 @@
 
 import hashlib
 import importlib.metadata
-import importlib.util
 import json
 import os
 import tempfile
@@ -15,7 +14,6 @@ from maple_core.children import ChildError, Limits, PythonChild, child_pool
 from maple_core.errors import UsageError
 from maple_core.terminal import progress
 from maple_core.textfiles import read_text
-from maple_data.typeset import pandoc
 from maple_data.typeset.folder import open_folder
 from maple_data.typeset.losses import kept_characters
 from maple_data.typeset.report import DocumentResult, Report
@@ -111,13 +109,9 @@ def _wait_for(job: _Job, document: SourceDocument) -> tuple[DocumentResult, byte
 
 def _toolchain_hash(preamble: str) -> str:
     """A hash of everything but the document that affects a PDF. It fails early if a package is missing."""
-    pandoc.executable()
     digest = hashlib.sha256(preamble.encode())
-    for module, package in (("typst", "typst"), ("pymupdf", "pymupdf"), ("fontTools", "fonttools")):
-        if importlib.util.find_spec(module) is None:
-            raise ModuleNotFoundError(name=package)
+    for package in ("pypandoc_binary", "typst", "pymupdf", "fonttools"):
         digest.update(importlib.metadata.version(package).encode())
-    digest.update(importlib.metadata.version("pypandoc_binary").encode())
     for path in sorted(Path(__file__).parent.iterdir()):
         if path.suffix in (".py", ".lua", ".typ"):
             digest.update(path.read_bytes())
