@@ -38,10 +38,11 @@ def loopback_only() -> Iterator[str]:
     A plain `ray.init()` listens on all interfaces, looks up a route to a public resolver and probes cloud
     metadata addresses. The probes come from the API server, and no setting stops them, so it is not started.
     """
-    root = (
-        tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_ROOT_BYTES else "/tmp"
-    )
-    with _environment(_LOCAL_ENVIRONMENT):
+    root = tempfile.gettempdir()
+    root = root if len(os.fsencode(root)) <= _MAX_TEMP_ROOT_BYTES else "/tmp"
+    before = dict(os.environ)
+    os.environ.update(_LOCAL_ENVIRONMENT)
+    try:
         from ray._private import node, ray_constants
 
         with (
@@ -52,6 +53,10 @@ def loopback_only() -> Iterator[str]:
             tempfile.TemporaryDirectory(prefix="maple-", dir=root, ignore_cleanup_errors=True) as folder,
         ):
             yield folder
+    finally:  # Restore the whole environment, since Ray sets variables too.
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 @contextlib.contextmanager
@@ -64,7 +69,10 @@ def connect(address: str | None, device: str, object_store_bytes: int = OBJECT_S
         options: dict[str, Any] = {"address": address}
         if address is None:
             folder = stack.enter_context(loopback_only())
-            stack.enter_context(_environment(_only_gpu(device)))
+            if number := device.partition(":")[2]:  # Ray must see only the GPU that `cuda:N` names.
+                visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+                chosen = number if visible is None else "".join(visible.split(",")[int(number) :][:1])
+                os.environ["CUDA_VISIBLE_DEVICES"] = chosen  # `loopback_only` restores the environment.
             stack.enter_context(_without_agents())
             _check_writable(folder, object_store_bytes)
             options = {
@@ -132,7 +140,7 @@ def _without_agents() -> Iterator[None]:
         ):
             start_raylet(self, *arguments)
 
-    with _environment({}), _replaced(node.Node, start_raylet=start):
+    with _replaced(node.Node, start_raylet=start):
         # These would ask for a runtime environment.
         for name in ("RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_RUNTIME_ENV_HOOK"):
             os.environ.pop(name, None)
@@ -152,16 +160,6 @@ def _check_writable(folder: str, object_store_bytes: int) -> None:
         ) from None
 
 
-def _only_gpu(device: str) -> dict[str, str]:
-    """The environment in which Ray sees only the GPU that `cuda:N` names."""
-    number = device.partition(":")[2]
-    if not number:
-        return {}
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    chosen = number if visible is None else "".join(visible.split(",")[int(number) : int(number) + 1])
-    return {"CUDA_VISIBLE_DEVICES": chosen}
-
-
 def _skip(*_: Any, **__: Any) -> None:
     """Takes the place of a function of Ray's that must not run."""
 
@@ -174,16 +172,3 @@ def _replaced(owner: Any, **attributes: Any) -> Iterator[None]:
             stack.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
         yield
-
-
-@contextlib.contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
-    """Set variables within the block. Afterwards, those that Ray has set are gone too."""
-    before = dict(os.environ)
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in os.environ.keys() - before.keys():
-            del os.environ[name]
-        os.environ.update(before)

@@ -14,19 +14,17 @@ from maple_core.terminal import counted, duration, progress
 from maple_data.build.discover import find_pdfs, local_roots
 from maple_data.build.inventory import Changes, Inventory
 from maple_data.build.metadata import attach, read_metadata
-from maple_data.build.options import DatasetOptions, resolve_options
+from maple_data.build.options import resolve_options
 from maple_data.build.plan import JobQueue, PageRange, count_pages, plan
 from maple_data.build.pool import WorkerPool
 from maple_data.build.worker import WorkerSetup
 from maple_data.config import BuildConfig
 from maple_data.dataset import Dataset
-from maple_data.dataset.format.manifest import new_manifest
 from maple_data.dataset.format.shards import ShardRows
-from maple_data.dataset.format.stored_vae import store_vae
 from maple_data.dataset.format.tables import FAILED, FILTERED, WRITTEN, FileRecord, Shard
 from maple_data.dataset.layout import INPUTS, QUESTIONS
 from maple_data.dataset.reader import read_inputs
-from maple_data.dataset.storage import LocalStore, Store
+from maple_data.dataset.storage import LocalStore
 from maple_data.dataset.writing.transaction import Transaction, open_transaction
 
 logger = logging.getLogger(__name__)
@@ -73,21 +71,19 @@ def build(config: BuildConfig) -> BuildReport:
     found = find_pdfs(config.pdfs)
     metadata = read_metadata(config.metadata) if config.metadata else None
     with open_transaction(config.out) as transaction:
-        store, existing = transaction.store, transaction.existing
-        options = resolve_options(config, store, existing)
-        if existing is not None:
-            vae = existing.vae
-        else:  # Stored first, since that is where workers on other machines find it.
-            assert options.vae is not None
-            vae = store_vae(store, options.vae, cell=0, channels=0)
+        store = transaction.store
+        manifest, questions = resolve_options(config, store, transaction.existing)
         sample = next((file.path for file in found if not file.error), None)
-        setup = WorkerSetup(config, store.location, options.settings, vae, options.questions, sample)
-        with WorkerPool(setup) as pool:
-            if existing is None:
-                loaded = pool.start()
-                vae = vae.changed(cell=loaded.cell, channels=loaded.channels)
-                transaction.create(new_manifest(options.format, vae, options.settings))
-            _save_inputs(store, config, options, found)
+        with WorkerPool(WorkerSetup(config, store.location, manifest, questions, sample)) as pool:
+            if transaction.existing is None:
+                transaction.create(manifest.changed(vae=pool.start().record))
+            if config.decontaminate and questions is not None:  # Later builds check the same questions.
+                store.write(QUESTIONS, questions.to_bytes())
+                count = counted(len(questions), "question")
+                logger.info("Checking pages against %s; %d more are too short.", count, questions.too_short)
+            if isinstance(store, LocalStore):  # `maple-data show` looks for the PDFs in these folders.
+                roots = list(dict.fromkeys(local_roots(found) + read_inputs(store)))
+                store.write(INPUTS, json.dumps(roots).encode())
 
             changes = _find_changes(transaction, pool, found, config)
             files = changes.files if metadata is None else attach(changes.files, metadata, found)
@@ -116,19 +112,6 @@ def build(config: BuildConfig) -> BuildReport:
         new_filtered=statuses[FILTERED] + duplicates,
         new_failed=statuses[FAILED],
     )
-
-
-def _save_inputs(
-    store: Store, config: BuildConfig, options: DatasetOptions, found: Sequence[InputFile]
-) -> None:
-    """Keep the questions for later builds, and the input folders for `maple-data show`."""
-    if config.decontaminate and (questions := options.questions) is not None:
-        store.write(QUESTIONS, questions.to_bytes())
-        count = counted(len(questions), "question")
-        logger.info("Checking pages against %s. Too short to check: %d more.", count, questions.too_short)
-    if isinstance(store, LocalStore):
-        roots = list(dict.fromkeys(local_roots(found) + read_inputs(store)))
-        store.write(INPUTS, json.dumps(roots).encode())
 
 
 def _find_changes(

@@ -17,8 +17,6 @@ from maple_data.build.plan import PageRange
 from maple_data.build.pool import size_pool
 from maple_data.build.worker import Worker, WorkerSetup
 from maple_data.config import BuildConfig
-from maple_data.dataset.format.manifest import new_manifest
-from maple_data.dataset.format.stored_vae import store_vae
 from maple_data.dataset.format.tables import FileRecord, file_records, scan_table, stored_bytes
 from maple_data.dataset.reader import read_inputs
 from maple_data.dataset.storage import open_store
@@ -59,7 +57,6 @@ def estimate(config: BuildConfig) -> Estimate:
     if config.metadata:
         read_metadata(config.metadata)
     existing = existing_manifest(store)
-    options = resolve_options(config, store, existing)
     # Which files are finished is known only if the dataset has no pages pending.
     tables = existing and not existing.summary.pending and existing.tables
     finished = file_records(scan_table(store, tables.files)) if tables else []
@@ -68,28 +65,21 @@ def estimate(config: BuildConfig) -> Estimate:
 
     with tempfile.TemporaryDirectory(prefix="maple-") as folder:
         scratch = open_store(folder)
-        if existing is None:
-            assert options.vae is not None
-            vae = store_vae(scratch, options.vae, cell=0, channels=0)
-        else:
-            vae = existing.vae
-            for file in vae.files:
-                scratch.write(file.name, store.read_checked(file))
-        setup = WorkerSetup(config, scratch.location, options.settings, vae, options.questions, None)
+        manifest, questions = resolve_options(config, store if existing else scratch, existing)
+        for file in existing.vae.files if existing else ():
+            scratch.write(file.name, store.read_checked(file))
+        setup = WorkerSetup(config, scratch.location, manifest, questions, None)
         workers = (
             config.workers or size_pool(setup, available_resources(config.ray_address, config.device))[0]
         )
         worker = Worker()
-        loaded = worker.start(setup)
-        vae = vae.changed(cell=loaded.cell, channels=loaded.channels)
+        manifest = manifest.changed(vae=worker.start(setup).record)
         try:
             start = time.monotonic()
             scanned = [(file, worker.scan([file])[0]) for file in sample]
             scan_seconds = time.monotonic() - start
             documents = list({record.doc_id: (f, record) for f, record in scanned if record.pages}.values())
-            result = worker.process(
-                new_manifest(options.format, vae, options.settings), _sample_pages(documents)
-            )
+            result = worker.process(manifest, _sample_pages(documents))
             process_seconds = time.monotonic() - start - scan_seconds
         finally:
             worker.stop()

@@ -1,38 +1,32 @@
 """The format, settings and VAE of a build: an existing dataset's own, or the user's for a new one."""
 
 import contextlib
-from dataclasses import dataclass
 
 from maple_core.errors import UsageError
 from maple_data.config import BuildConfig
-from maple_data.dataset.format.manifest import Format, Manifest, Settings
+from maple_data.dataset.format.manifest import Manifest, Settings, new_manifest
+from maple_data.dataset.format.stored_vae import store_vae
 from maple_data.dataset.layout import QUESTIONS
 from maple_data.dataset.storage import Store
 from maple_data.pages.contamination import Questions, load_questions
-from maple_data.vae import VaeFiles, locate_vae
+from maple_data.vae import locate_vae
 
 
-@dataclass(frozen=True)
-class DatasetOptions:
-    """The options that are fixed when a dataset is made."""
+def resolve_options(
+    config: BuildConfig, store: Store, existing: Manifest | None
+) -> tuple[Manifest, Questions | None]:
+    """The manifest to build with, and the benchmark questions to check pages against.
 
-    format: Format
-    settings: Settings
-    vae: VaeFiles | None
-    """None for an existing dataset, which holds its own."""
-    questions: Questions | None
-
-
-def resolve_options(config: BuildConfig, store: Store, existing: Manifest | None) -> DatasetOptions:
-    """Raises UsageError naming each way in which `config` contradicts the existing dataset."""
+    For a new dataset, the VAE is copied to `store`, where workers on any machine find it. Its cell size and
+    channels are 0 until a worker has loaded it. Raises UsageError if `config` contradicts `existing`.
+    """
     questions = load_questions(config.decontaminate) if config.decontaminate else None
     given = {name: getattr(config, name) for name in Settings.model_fields}
     given["decontaminate"] = questions.digest if questions is not None else None
     given = {name: value for name, value in given.items() if value is not None}
     if existing is None:
-        return DatasetOptions(
-            config.format or "zarr", Settings(**given), locate_vae(config.vae or "page"), questions
-        )
+        vae = store_vae(store, locate_vae(config.vae or "page"), cell=0, channels=0)
+        return new_manifest(config.format or "zarr", vae, Settings(**given)), questions
 
     stored = existing.settings.model_dump() | {"format": existing.format, "vae": existing.vae.sha256[:12]}
     if config.format:
@@ -40,16 +34,14 @@ def resolve_options(config: BuildConfig, store: Store, existing: Manifest | None
     if config.vae:
         given["vae"] = locate_vae(config.vae).sha256[:12]
     if conflicts := [name for name, value in given.items() if value != stored[name]]:
-        differences = "; ".join(
-            f"{name} is {stored[name]} there, but {given[name]} here" for name in conflicts
-        )
+        differences = (f"{name} is {stored[name]} there, but {given[name]} here" for name in conflicts)
         raise UsageError(
-            f"{store.location} was built with other settings: {differences}. "
+            f"{store.location} was built with other settings: {'; '.join(differences)}. "
             "Leave those options out to use the dataset's own, or build into a new --out."
         )
     if existing.settings.decontaminate and questions is None:
         questions = _stored_questions(store, existing.settings.decontaminate)
-    return DatasetOptions(existing.format, existing.settings, None, questions)
+    return existing, questions
 
 
 def _stored_questions(store: Store, digest: str) -> Questions:

@@ -152,7 +152,7 @@ class WorkerPool(contextlib.ExitStack):
 def size_pool(setup: WorkerSetup, available: dict[str, float]) -> tuple[int, dict[str, float]]:
     """How many workers to start, given Ray's resources, and the resources that each asks for."""
     config, cpus, gpus = setup.config, max(int(available.get("CPU", 1)), 1), int(available.get("GPU", 0))
-    memory = _PAGE_VAE_WORKER_BYTES if setup.vae.kind == PAGE_KIND else _DIFFUSERS_WORKER_BYTES
+    memory = _PAGE_VAE_WORKER_BYTES if setup.manifest.vae.kind == PAGE_KIND else _DIFFUSERS_WORKER_BYTES
     most = min(cpus, max(int(available["memory"] / memory), 1)) if "memory" in available else cpus
     on_gpu = config.device.startswith("cuda")
     if on_gpu and not gpus:

@@ -19,14 +19,14 @@ from maple_data.build.fetch import Fetcher, check_size
 from maple_data.build.plan import PageRange
 from maple_data.config import BuildConfig
 from maple_data.dataset import Page
-from maple_data.dataset.format.manifest import Manifest, Settings, VaeRecord
+from maple_data.dataset.format.manifest import Manifest, VaeRecord
 from maple_data.dataset.format.shards import ShardRows, rewrite_shard, write_shard, written_row
 from maple_data.dataset.format.stored_vae import load_stored_vae
 from maple_data.dataset.format.tables import DUPLICATE_PAGE, FAILED, FILTERED, FileRecord, Shard
 from maple_data.dataset.layout import WORK
 from maple_data.dataset.storage import open_store
 from maple_data.pages.contamination import Questions
-from maple_data.pages.filters import Filters
+from maple_data.pages.filters import drop_reason
 from maple_data.pages.outcome import PageOptions, PdfError
 from maple_data.pages.sandbox import Sandbox
 from maple_data.vae import TILE, NonFiniteLatents
@@ -43,8 +43,7 @@ class WorkerSetup:
 
     config: BuildConfig
     location: str
-    settings: Settings
-    vae: VaeRecord
+    manifest: Manifest
     questions: Questions | None
     sample_input: str | None
     """An input file that the driver can see, to check that the worker can too."""
@@ -54,8 +53,7 @@ class WorkerSetup:
 class VaeInfo:
     """What a worker reports once it has loaded the VAE."""
 
-    cell: int
-    channels: int
+    record: VaeRecord
     tile_seconds: float | None
     """The time to encode a tile, for a VAE that works on tiles."""
 
@@ -83,7 +81,7 @@ class Worker:
 
     def start(self, setup: WorkerSetup, probe: bytes | None = None) -> VaeInfo:
         """Start the renderer and load the VAE. A worker in another process needs `output_probe`'s bytes."""
-        config, settings, device = setup.config, setup.settings, setup.config.device
+        config, settings, device = setup.config, setup.manifest.settings, setup.config.device
         self._config, self._settings, self._store = config, settings, open_store(setup.location)
         if probe is not None:
             self._check_access(setup, probe)
@@ -93,12 +91,13 @@ class Worker:
             settings.max_tiles, config.page_timeout, config.page_memory_mb, config.password
         )
         self._fetcher = Fetcher(config.max_file_mb)
-        self._filters = Filters(settings.min_tokens, settings.max_tokens, setup.questions)
-        self._vae = vae = load_stored_vae(self._store, setup.vae, device)
+        self._questions = setup.questions
+        self._vae = vae = load_stored_vae(self._store, setup.manifest.vae, device)
         self._options = PageOptions(
             settings.max_tiles, vae.cell, settings.images, config.max_image_megapixels * 1e6
         )
-        return VaeInfo(vae.cell, vae.channels, None if vae.per_cell else self._time_one_tile())
+        record = setup.manifest.vae.changed(cell=vae.cell, channels=vae.channels)
+        return VaeInfo(record, None if vae.per_cell else self._time_one_tile())
 
     def scan(self, files: Sequence[InputFile]) -> list[FileRecord]:
         """Hash files and count their pages, in order: at least one file, and as many as time allows."""
@@ -187,7 +186,7 @@ class Worker:
         self, part: PageRange, number: int, hashes: set[bytes]
     ) -> tuple[dict[str, Any], Page | None]:
         """A page's ledger row, and the page if it is kept. `hashes` are the shard's pixel hashes so far."""
-        record = part.record
+        record, settings = part.record, self._settings
         row: dict[str, Any] = {"doc_id": record.doc_id, "number": number}
         try:
             path = self._fetcher.locate(part.file, record.doc_id)
@@ -200,8 +199,8 @@ class Worker:
                 "tokens": int(content.mask.sum()),
                 "detail": content.note,
             }
-            dropped = self._filters.reason(content)
-            if dropped is None and self._settings.deduplicate and content.pixel_hash in hashes:
+            dropped = drop_reason(content, settings.min_tokens, settings.max_tokens, self._questions)
+            if dropped is None and settings.deduplicate and content.pixel_hash in hashes:
                 dropped = DUPLICATE_PAGE, None
             if dropped is not None:
                 return row | {"status": FILTERED, "reason": dropped[0], "detail": dropped[1]}, None
