@@ -21,7 +21,7 @@ from maple_data.build.worker import WorkerSetup
 from maple_data.config import BuildConfig
 from maple_data.dataset import Dataset
 from maple_data.dataset.format.shards import ShardRows
-from maple_data.dataset.format.tables import FAILED, FILTERED, WRITTEN, FileRecord, Shard
+from maple_data.dataset.format.tables import FAILED, FILTERED, WRITTEN, Shard
 from maple_data.dataset.layout import INPUTS, QUESTIONS
 from maple_data.dataset.reader import read_inputs
 from maple_data.dataset.storage import LocalStore
@@ -124,36 +124,30 @@ def _find_changes(
         read_inputs(transaction.store),
         config.retry_failed,
     )
-    if config.limit is None:
-        inventory.add(_scan_files(transaction, pool, inventory.unknown))
-        return inventory.changes()
-    # Under a limit, read only about as many files as it takes to reach it.
-    unknown, batch = inventory.unknown, 4
-    while (count := inventory.files_within(config.limit)) is None:
-        inventory.add(_scan_files(transaction, pool, unknown[:batch]))
-        unknown, batch = unknown[batch:], 2 * batch
-    return inventory.changes(count)
+    if inventory.files_within(config.limit) is None:
+        _scan_files(transaction, pool, inventory, config.limit)
+    return inventory.changes(inventory.files_within(config.limit))
 
 
-def _scan_files(
-    transaction: Transaction, pool: WorkerPool, files: Sequence[InputFile]
-) -> Iterator[FileRecord]:
-    """Hash the files and count their pages, committing each result."""
-    if not files:
-        return
+def _scan_files(transaction: Transaction, pool: WorkerPool, inventory: Inventory, limit: int | None) -> None:
+    """Hash the unknown files and count their pages, or only about as many as it takes to reach `limit`."""
     pool.start()
-    waiting = deque(files)
+    waiting, scanned = deque(inventory.unknown), 0
 
     def next_job() -> list[InputFile] | None:
-        count = min(math.ceil(len(waiting) / (2 * pool.size)), _MAX_FILES_PER_SCAN)
+        if inventory.files_within(limit) is not None:
+            return None
+        wanted = len(waiting) if limit is None else min(len(waiting), scanned + 1)
+        count = min(math.ceil(wanted / (2 * pool.size)), _MAX_FILES_PER_SCAN)
         return [waiting.popleft() for _ in range(count)] or None
 
-    with progress("Reading", len(files), "files") as meter:
+    with progress("Reading", len(waiting), "files") as meter:
         for job, records in pool.run("scan", next_job):
-            waiting.extend(job[len(records) :])
+            waiting.extendleft(reversed(job[len(records) :]))
             transaction.journal.commit_files(records)
+            inventory.add(records)
+            scanned += len(records)
             meter.advance(len(records))
-            yield from records
 
 
 def _process_pages(

@@ -61,6 +61,7 @@ class Inventory:
                     known[key] = each
 
         self._current: dict[str, FileRecord] = {}
+        self._counted_files = self._counted_pages = 0
         self.unknown: list[InputFile] = []
         for file in found:
             origin = file.origin
@@ -80,16 +81,14 @@ class Inventory:
     def add(self, records: Iterable[FileRecord]) -> None:
         self._current.update((record.origin, record) for record in records)
 
-    def files_within(self, limit: int) -> int | None:
+    def files_within(self, limit: int | None) -> int | None:
         """How many of the first files hold `limit` pages, or None if more must be scanned to tell."""
-        pages = 0
-        for count, file in enumerate(self._found):
-            if pages >= limit:
-                return count
-            if file.origin not in self._current:
+        while self._counted_files < len(self._found) and (limit is None or self._counted_pages < limit):
+            if (record := self._current.get(self._found[self._counted_files].origin)) is None:
                 return None
-            pages += self._current[file.origin].pages
-        return len(self._found)
+            self._counted_files += 1
+            self._counted_pages += record.pages
+        return self._counted_files
 
     def changes(self, count: int | None = None) -> Changes:
         """The files table after a build of the first `count` files found, or of all."""
