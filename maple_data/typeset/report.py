@@ -29,6 +29,7 @@ class Report:
     text: Path
     """The same documents as JSONL."""
     ledger: Path
+    """A JSONL file with each document's status and losses."""
     documents: int = 0
     written: int = 0
     duplicates: int = 0
@@ -43,6 +44,7 @@ class Report:
     characters: int = 0
     kept_characters: int = 0
     losses: Counter[str] = field(default_factory=Counter)
+    """What was left out, counted by kind: formulas, diagrams, images and so on."""
     failures: list[dict[str, str]] = field(default_factory=list)
     """The first 100, as `{source, reason}`. The ledger has them all."""
 

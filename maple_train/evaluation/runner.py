@@ -47,11 +47,14 @@ class Options:
     checkpoints: models.Checkpoints = "ends"
     """Of a run: the base model and the last checkpoint (`ends`), the `last` alone, or `all`."""
     shots: int = 4
+    """The number of worked examples before each question."""
     chat: bool | None = None
     """Use the chat template. Default: for checkpoints after an sft stage."""
     max_new_tokens: int = 1024
+    """The longest response, up to half the context."""
     batch_size: int = 8
     device: str = "auto"
+    """auto, cpu, cuda or cuda:N."""
     trust_remote_code: bool = False
     out: Path | None = None
     """Where scores and outputs go. Default: RUN/eval, or evals/MODEL."""
