@@ -18,21 +18,30 @@ import torch
 from torch import Tensor
 
 from maple_train.config import BatchConfig, TrainConfig, ValidationConfig
-from maple_train.data.feed import Feed
-from maple_train.data.page_layout import PageBatch
 from maple_train.data.sequences import to_device
 from maple_train.model.diffusion import DiffusionHead, denoise
 from maple_train.model.maple import MapleModel
-from maple_train.model.objectives import conditions, hypothesize, page_to_latents
+from maple_train.objectives.diffusion import DiffusionObjective, hypothesize, page_to_latents
+from maple_train.objectives.layout import PageBatch
 from maple_train.training.export import load_model
 from maple_train.training.folder import open_snapshot
 from maple_train.training.optimizer import rates_at
 from maple_train.training.plan import make_plan
 from maple_train.training.pretrained import Pretrained, save_pretrained
 from maple_train.training.run import train
+from maple_train.training.stage import make_feed
 from maple_train.training.world import local_world
 
 Condition = Callable[[PageBatch], Tensor]
+
+
+def visual(model: MapleModel) -> DiffusionObjective:
+    assert isinstance(model.objective, DiffusionObjective)
+    return model.objective
+
+
+def conditions(model: MapleModel, batch: PageBatch) -> Tensor:
+    return visual(model).conditions(model, batch)
 
 
 def backbone(options: argparse.Namespace) -> str:
@@ -72,14 +81,14 @@ def trained(config: TrainConfig, held_out_tokens: int) -> tuple[MapleModel, list
         raise SystemExit(f"Stopped at step {result.step} of {result.output}. The same command resumes.")
     model, _ = load_model(open_snapshot(result.output), device)
     singly = {"batch": BatchConfig(micro_tokens=1), "validation": ValidationConfig(tokens=held_out_tokens)}
-    feed = Feed(config.model_copy(update=singly), plan.inputs, plan.whole_tiles)
+    feed = dataclasses.replace(make_feed(plan, 0), config=config.model_copy(update=singly))
     batches = [to_device(micro.batch, device) for micro in feed.validation("image")]
     model.backbone.check(device, plan.context)
     return model, [batch for batch in batches if isinstance(batch, PageBatch)]
 
 
 def cell_losses(model: MapleModel, head: torch.nn.Module, batch: PageBatch, condition: Tensor) -> Tensor:
-    clean = model.visual.standardise(batch.latents[batch.predicted])
+    clean = visual(model).standardise(batch.latents[batch.predicted])
     return denoise(head, clean, condition, batch.time, batch.noise)[0]
 
 
@@ -98,13 +107,13 @@ def sequence_losses(
 def without_context(config: TrainConfig, model: MapleModel) -> torch.nn.Module:
     """A fresh head of the same shape, trained as the run's was, on a condition that is always zero."""
     plan, shape, stage, settings = make_plan(config), config.model.mar, config.stages[0], config.optimizer
-    device, steps = model.visual.latent_mean.device, plan.stage_steps(0)
+    device, steps = visual(model).latent_mean.device, plan.stages[0].steps
     torch.manual_seed(0)
-    head = DiffusionHead(model.visual.space.channels, shape.width, shape.head_width, shape.head_layers).to(
+    head = DiffusionHead(visual(model).setup.channels, shape.width, shape.head_width, shape.head_layers).to(
         device
     )
     optimizer = torch.optim.AdamW(head.parameters(), betas=settings.betas, weight_decay=settings.weight_decay)
-    with contextlib.closing(Feed(config, plan.inputs, plan.whole_tiles).steps(stage, steps, {})) as feed:
+    with contextlib.closing(make_feed(plan, 0).steps(stage, steps, {})) as feed:
         for step in feed:
             batches = [
                 to_device(m.batch, device) for m in step.micro_batches if isinstance(m.batch, PageBatch)
@@ -119,7 +128,7 @@ def without_context(config: TrainConfig, model: MapleModel) -> torch.nn.Module:
 
 
 def nothing(model: MapleModel, batch: PageBatch) -> Tensor:
-    return batch.latents.new_zeros(len(batch.predicted), model.visual.embed.out_features)
+    return batch.latents.new_zeros(len(batch.predicted), visual(model).embed.out_features)
 
 
 def with_foreign_h(model: MapleModel, batch: PageBatch, others: Sequence[PageBatch]) -> Tensor:
@@ -129,7 +138,7 @@ def with_foreign_h(model: MapleModel, batch: PageBatch, others: Sequence[PageBat
     pool = others[(place + len(others) // 2) % len(others)].latents
     foreign = dataclasses.replace(batch, latents=pool[torch.arange(len(batch.latents)) % len(pool)])
     return hypothesize(
-        model, page_to_latents(model.visual, batch)[0], page_to_latents(model.visual, foreign)[1], batch
+        model, page_to_latents(visual(model), batch)[0], page_to_latents(visual(model), foreign)[1], batch
     )
 
 
@@ -150,7 +159,7 @@ def masked_rows(options: argparse.Namespace) -> list[str]:
     config = make_config(options, "masked")
     model, batches = trained(config, options.held_out_tokens)
     alone, _ = trained(make_config(options, "no-llm", use_llm=False), 1)
-    head = model.visual.head
+    head = visual(model).head
     blind = sequence_losses(
         model, batches, lambda batch: nothing(model, batch), without_context(config, model)
     )
@@ -160,7 +169,7 @@ def masked_rows(options: argparse.Namespace) -> list[str]:
             model, batches, lambda b: with_foreign_h(model, b, batches), head
         ),
         "`masked`, trained with no LLM": sequence_losses(
-            alone, batches, lambda b: conditions(alone, b), alone.visual.head
+            alone, batches, lambda b: conditions(alone, b), visual(alone).head
         ),
     }
     return [
@@ -171,8 +180,8 @@ def masked_rows(options: argparse.Namespace) -> list[str]:
 
 def causal_rows(options: argparse.Namespace, kind: str) -> list[str]:
     model, batches = trained(make_config(options, kind, kind=kind), 3 * options.held_out_tokens)
-    own = sequence_losses(model, batches, lambda b: conditions(model, b), model.visual.head)
-    foreign = sequence_losses(model, batches, lambda b: with_foreign_h(model, b, batches), model.visual.head)
+    own = sequence_losses(model, batches, lambda b: conditions(model, b), visual(model).head)
+    foreign = sequence_losses(model, batches, lambda b: with_foreign_h(model, b, batches), visual(model).head)
     return [row(f"`{kind}`", own, None), row(f"`{kind}`, h from another page", foreign, None)]
 
 

@@ -47,7 +47,7 @@ def run_maple(options: argparse.Namespace, kind: str, folder: Path) -> dict[str,
     config = make_config(options, kind, folder / "run")
     lines = open_run(train(config).output).metrics()[options.warmup :]
     seconds = sum(line["step_tokens"] / line["tokens_per_s"] for line in lines)
-    filled = mean_step_tokens(make_plan(config).inputs.training[kind], config.seed, options.tokens)
+    filled = mean_step_tokens(make_plan(config).stages[0].inputs.training[kind], config.seed, options.tokens)
     return {
         "seconds": seconds,
         "tokens": sum(line["step_tokens"] for line in lines),
@@ -59,13 +59,11 @@ def run_maple(options: argparse.Namespace, kind: str, folder: Path) -> dict[str,
 
 def planned_batches(config: Any) -> list[list[Any]]:
     """The very micro-batches that the trainer's own arm takes, step by step."""
-    from maple_train.data.feed import Feed
     from maple_train.training.plan import make_plan
+    from maple_train.training.stage import make_feed
 
     plan = make_plan(config)
-    with contextlib.closing(
-        Feed(config, plan.inputs).steps(config.stages[0], plan.stage_steps(0), {})
-    ) as steps:
+    with contextlib.closing(make_feed(plan, 0).steps(config.stages[0], plan.stages[0].steps, {})) as steps:
         return [[micro.batch for micro in step.micro_batches] for step in steps]
 
 

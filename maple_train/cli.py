@@ -1,14 +1,10 @@
 """The `maple-train` command."""
 
-import typer
-
+from maple_core.cli import make_app
 from maple_train.commands import evaluate, train
 
-app = typer.Typer(
-    help="Train a language model on page latents and text, and measure what changed.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
+app = make_app(
+    "maple-train",
+    "Train a language model on page latents and text, and measure what changed.",
+    [train.app, evaluate.app],
 )
-for module in (train, evaluate):
-    app.add_typer(module.app)

@@ -3,7 +3,16 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SerializeAsAny,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
 
 from maple_core.settings import Section, nearest
 
@@ -19,17 +28,30 @@ StageKind = Literal["warmup", "joint", "text", "sft"]
 
 TEXT_LAYER = "pages"
 """As a source of text: the text layer of `data.pages`."""
+BUILT_IN_OBJECTIVES = {
+    "masked": "maple_train.objectives.masked:Masked",
+    "next": "maple_train.objectives.next_cell:NextCell",
+    "literal": "maple_train.objectives.literal:Literal",
+}
+STAGE_SECTIONS = ("data", "objective", "loss")
+"""The sections that a stage may have its own version of."""
 
 
 class MarShape(Section):
     """The size of f_MAR, g_MAR and the diffusion head."""
 
     width: Count
+    """Width of f_MAR and g_MAR."""
     heads: Count
+    """Attention heads in each of their layers."""
     encoder_layers: Count
+    """Layers of f_MAR."""
     decoder_layers: Count
+    """Layers of g_MAR."""
     head_width: Count
+    """Width of the diffusion head."""
     head_layers: Count
+    """Layers of the diffusion head."""
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> Self:
@@ -85,9 +107,11 @@ class ModelConfig(Section):
         return MAR_PRESETS[value] if isinstance(value, str) else value
 
 
-class Objective(Section):
-    kind: Literal["masked", "next", "literal"] = "masked"
-    """masked predicts hidden cells, next the following cell; literal is a control that can copy."""
+class DiffusionOptions(Section):
+    """The options of the objectives `masked`, `next` and `literal`."""
+
+    kind: Name = "masked"
+    """masked predicts hidden cells, next the following cell; literal is a control. Or your module:Name."""
     mask_ratio: Annotated[float, Field(gt=0, lt=1)] = 0.7
     """Share of a page's foreground cells that masked hides."""
     use_llm: bool = True
@@ -97,8 +121,38 @@ class Objective(Section):
     pixel_tiles: Count | None = None
     """Tiles that the pixel loss decodes in a step. Default: all; with a diffusers VAE, 2 per 8192 tokens."""
 
+    @field_validator("kind")
+    @classmethod
+    def _known_kind(cls, kind: str) -> str:
+        if kind not in BUILT_IN_OBJECTIVES and ":" not in kind:
+            choices = nearest(kind, list(BUILT_IN_OBJECTIVES))
+            raise ValueError(f"{kind!r} is not built in. {choices} Name your own as module:Name.")
+        return kind
+
+
+Objective = DiffusionOptions  # Its name in release 0.1.
+
+
+class PluginOptions(Section):
+    """The options of a user's objective. Its class checks them when a run starts."""
+
+    model_config = ConfigDict(extra="allow")
+    kind: str
+
+
+def _objective_options(value: Any, built_in: ValidatorFunctionWrapHandler) -> Any:
+    kind = value.get("kind") if isinstance(value, dict) else getattr(value, "kind", None)
+    return PluginOptions(**dict(value)) if isinstance(kind, str) and ":" in kind else built_in(value)
+
+
+ObjectiveOptions = SerializeAsAny[Annotated[DiffusionOptions, WrapValidator(_objective_options)]]
+
 
 class LossWeights(Section):
+    """Any other key weights a loss of your own objective."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, NonNegative]
     text: NonNegative = 1.0
     """Weight of the cross-entropy on text."""
     diff: NonNegative = 1.0
@@ -106,9 +160,14 @@ class LossWeights(Section):
     pix: NonNegative = 0.2
     """Weight of the squared error on pixels. 0 skips the VAE's decoder."""
 
+    def by_name(self) -> dict[str, float]:
+        """The weights under the losses' names. The loss on text is logged as `ce`."""
+        return self.model_dump() | {"ce": self.text}
+
 
 class Source(Section):
     path: Name
+    """Where the source is."""
     weight: Positive | None = None
     """This source's share of the tokens, relative to the others. With no weights, shares follow size."""
 
@@ -181,7 +240,9 @@ class OptimizerConfig(Section):
 
 class Stage(Section):
     kind: StageKind
+    """warmup trains the visual modules alone; joint trains on pages and text; text and sft on text alone."""
     steps: Count | None = None
+    """Optimiser steps in the stage."""
     epochs: Positive | None = None
     """Passes over the stage's pages (warmup, joint), text or sft rows, in place of steps."""
     image_ratio: Share = 2 / 3
@@ -189,8 +250,17 @@ class Stage(Section):
     lr: NonNegative | None = None
     """Replaces optimizer.lr. In warmup, which trains only the visual modules, it is their rate."""
     visual_lr: NonNegative | None = None
+    """Replaces optimizer.visual_lr."""
     warmup_steps: Natural | None = None
+    """Replaces optimizer.warmup_steps."""
     decay: Decay | None = None
+    """Replaces optimizer.decay."""
+    data: DataConfig | None = None
+    """Keys of data that differ in this stage."""
+    objective: ObjectiveOptions | None = None
+    """Keys of objective that differ in this stage. Another kind starts from that kind's defaults."""
+    loss: LossWeights | None = None
+    """Keys of loss that differ in this stage."""
 
     @property
     def shares(self) -> dict[str, float]:
@@ -250,15 +320,17 @@ class LoggingConfig(Section):
 
 
 class TrainConfig(Section):
+    """A training run, as `load_config` reads it from a YAML file."""
+
     output: Path
     """The run's folder. Running the same command again resumes it."""
     seed: Natural = 0
     """Decides initial weights, sample order, masks and noise."""
     model: ModelConfig
-    data: DataConfig
+    data: DataConfig = DataConfig()
     stages: Annotated[tuple[Stage, ...], Field(min_length=1)]
     batch: BatchConfig = BatchConfig()
-    objective: Objective = Objective()
+    objective: ObjectiveOptions = DiffusionOptions()
     loss: LossWeights = LossWeights()
     optimizer: OptimizerConfig = OptimizerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -266,6 +338,53 @@ class TrainConfig(Section):
     runtime: RuntimeConfig = RuntimeConfig()
     logging: LoggingConfig = LoggingConfig()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _complete_stages(cls, values: Any) -> Any:
+        if isinstance(values, dict) and isinstance(values.get("stages"), list | tuple):
+            return values | {"stages": [inherit(stage, values) for stage in values["stages"]]}
+        return values
+
+    def for_stage(self, index: int) -> Self:
+        """This config with the stage's own `data`, `objective` and `loss` in place of the run's."""
+        own = {name: getattr(self.stages[index], name) for name in STAGE_SECTIONS}
+        return self.model_copy(update={name: section for name, section in own.items() if section})
+
     def uses(self, stream: str) -> bool:
         """Whether any stage trains on `image`, `text` or `sft` batches."""
         return any(stream in stage.shares for stage in self.stages)
+
+    @property
+    def page_stages(self) -> list[int]:
+        """The indices of the stages that train on pages."""
+        return [index for index, stage in enumerate(self.stages) if "image" in stage.shares]
+
+    def page_stage(self, index: int) -> int:
+        """The stage whose pages and objective stage `index` is validated on.
+
+        That is the latest stage up to it that trains on pages, or else the first one after it.
+        """
+        return max((each for each in self.page_stages if each <= index), default=self.page_stages[0])
+
+    def stream_key(self, index: int, stream: str) -> str:
+        """Names what stage `index` reads. Stages with the same key carry on from each other in the data."""
+
+        def sources(data: DataConfig) -> Any:
+            layer = data.pages if any(source.path == TEXT_LAYER for source in data.text_sources) else ()
+            return {"image": data.pages, "text": (data.text_sources, layer), "sft": data.sft}[stream]
+
+        each = [sources(self.for_stage(earlier).data) for earlier in range(index + 1)]
+        return stream if each[-1] == sources(self.data) else f"stages.{each.index(each[-1])}.{stream}"
+
+
+def inherit(stage: Any, run: dict[str, Any]) -> Any:
+    """The raw values of `stage`, with the keys that its own sections leave out taken from `run`'s."""
+    if not isinstance(stage, dict):
+        return stage
+    stage = dict(stage)
+    for name in STAGE_SECTIONS:
+        own, shared = stage.get(name), run.get(name)
+        if isinstance(own, dict) and isinstance(shared, dict | Section):
+            kind = dict(shared).get("kind", "masked")
+            stage[name] = dict(shared) | own if own.get("kind", kind) == kind else own
+    return stage

@@ -1,33 +1,40 @@
 """Config files: reading them with `extends` and overrides, checking them, and writing a starter."""
 
-import glob
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import pydantic
 
 from maple_core.errors import UsageError
-from maple_core.settings import Section, apply_overrides, describe_mistakes, mistakes_error, read_yaml
+from maple_core.files import find_files
+from maple_core.settings import (
+    Section,
+    apply_overrides,
+    describe_mistakes,
+    mistakes_error,
+    nearest,
+    read_with_extends,
+)
 from maple_core.textfiles import TABLE_SUFFIXES, content_suffix
-from maple_train.config import TEXT_LAYER, ModelConfig, TrainConfig
+from maple_train.config import TEXT_LAYER, LossWeights, ModelConfig, TrainConfig, inherit
 
 DOCUMENT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", ".tex")
 TEXT_SUFFIXES = DOCUMENT_SUFFIXES + TABLE_SUFFIXES
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> TrainConfig:
-    """The config in a YAML file, or one UsageError that lists every mistake.
+    """Read a training config from a YAML file. Raises one UsageError that lists every mistake.
 
-    A config is valid before its inputs exist. `check_config` looks for those.
+    Args:
+        path: The file. Its inputs need not exist yet.
+        overrides: Settings that replace the file's, such as `"stages.1.steps=200"`.
     """
-    values: dict[str, Any] = {}
-    for layer in _layers(Path(path), set(), ()):
-        _merge(values, layer)
-    apply_overrides(values, overrides)
+    values = read_with_extends(path, TrainConfig)
+    apply_overrides(values, overrides, TrainConfig)
     mistakes = list(_conflicts(values))
     try:
         config = TrainConfig.model_validate(values)
@@ -46,7 +53,7 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> TrainConfig:
 
 def check_config(config: TrainConfig) -> None:
     """Raise a UsageError if settings contradict each other or a local input is missing."""
-    values = config.model_dump(mode="json", exclude_defaults=True)
+    values = config.model_dump(mode="json")
     if mistakes := [*_conflicts(values), *_missing_inputs(values)]:
         raise mistakes_error("The config", mistakes)
 
@@ -54,35 +61,13 @@ def check_config(config: TrainConfig) -> None:
 def local_matches(path: str) -> list[str]:
     """What a path or a glob names on this machine. A path that exists is never read as a pattern."""
     path = os.path.expanduser(path)
-    return [path] if os.path.exists(path) else sorted(glob.glob(path, recursive=True))
+    return [path] if os.path.exists(path) else [file.path for file in find_files(path).files]
 
 
 def is_hub_dataset(path: str) -> bool:
     """Whether a source of text is `user/name` or `hf://datasets/user/name[@revision]`, not files."""
     named = re.fullmatch(r"(hf://datasets/)?\w[\w.-]*/[\w.-]+(@[\w.-]+)?", path)
     return bool(named) and content_suffix(path) not in TEXT_SUFFIXES and not os.path.exists(path)
-
-
-def _layers(path: Path, seen: set[Path], chain: tuple[Path, ...]) -> Iterator[dict[str, Any]]:
-    """The files that `path` extends, then itself. One that is reached twice applies only the first time."""
-    if path.resolve() in chain:
-        raise UsageError(f"{path} extends itself. Break the circle of `extends` keys.")
-    if path.resolve() in seen:
-        return
-    seen.add(path.resolve())
-    values = read_yaml(path)
-    for parent in _items(values.pop("extends", None)):
-        yield from _layers(path.parent / str(parent), seen, (*chain, path.resolve()))
-    yield values
-
-
-def _merge(base: dict[str, Any], layer: Mapping[str, Any]) -> None:
-    for key, value in layer.items():
-        is_section = isinstance(getattr(TrainConfig.model_fields.get(key), "default", None), Section)
-        if isinstance(value, dict) and isinstance(base.get(key), dict):
-            base[key] |= value
-        elif value is not None or not is_section:  # A heading whose keys are all commented out.
-            base[key] = value
 
 
 def _items(value: Any) -> list[Any]:
@@ -93,43 +78,61 @@ def _mapping(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _paths(values: Mapping[str, Any], key: str) -> list[str]:
-    sources = _items(_mapping(values.get("data")).get(key))
+def _paths(data: Any, key: str) -> list[str]:
+    sources = _items(_mapping(data).get(key))
     paths = [source.get("path") if isinstance(source, dict) else source for source in sources]
     return [path for path in paths if isinstance(path, str)]
 
 
-def _conflicts(values: Mapping[str, Any]) -> Iterator[str]:
+def _scopes(values: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The run and each of its stages, by the prefix of their keys."""
+    stages = enumerate(_items(values.get("stages")))
+    return {"": values} | {f"stages.{i}.": inherit(s, values) for i, s in stages if isinstance(s, dict)}
+
+
+def _conflicts(values: dict[str, Any]) -> Iterator[str]:
     """Mistakes that span keys. They are read from raw values, so that a typo elsewhere cannot hide them."""
-    model, data = _mapping(values.get("model")), _mapping(values.get("data"))
+    model, scopes = _mapping(values.get("model")), _scopes(values)
     if isinstance(values.get("model"), dict) and not (model.get("llm") or model.get("start_from")):
         yield "model.llm: is required, unless model.start_from names an earlier run."
-    if TEXT_LAYER in _paths(values, "text") and not data.get("pages"):
-        yield "data.text: 'pages' is the text layer of data.pages, which is not set. A folder is ./pages."
-    for index, stage in enumerate(_items(values.get("stages"))):
-        if not isinstance(stage, dict):
-            continue
-        kind = stage.get("kind")
-        if (stage.get("steps") is None) == (stage.get("epochs") is None):
-            yield f"stages.{index}: give exactly one of steps and epochs."
-        if kind in ("warmup", "text", "sft") and stage.get("image_ratio", 2 / 3) != 2 / 3:
-            yield f"stages.{index}.image_ratio: only a joint stage mixes images and text."
-        if kind in ("warmup", "joint") and not data.get("pages"):
-            yield f"data.pages: is required by stages.{index} ({kind})."
-        if kind == "text" and not (data.get("text") or data.get("pages")):
-            yield f"data.text: is required by stages.{index} (text)."
-        if kind == "sft" and not data.get("sft"):
-            yield f"data.sft: is required by stages.{index} (sft)."
+    losses = list(LossWeights.model_fields)
+    has_plugin = any(":" in str(_mapping(scope.get("objective")).get("kind")) for scope in scopes.values())
+    for prefix, scope in scopes.items():
+        if TEXT_LAYER in _paths(scope.get("data"), "text") and not scope["data"].get("pages"):
+            yield (f"{prefix}data.text: 'pages' means the text layer of data.pages, which is not set. "
+ "For a folder of that name, write ./pages.")
+        for name in _mapping(scope.get("loss")):
+            if not has_plugin and name not in losses:
+                yield f"{prefix}loss.{name}: unknown key. {nearest(str(name), losses)}"
+        if prefix:
+            yield from _stage_conflicts(prefix[:-1], scope, _mapping(scope.get("data") or values.get("data")))
 
 
-def _missing_inputs(values: Mapping[str, Any]) -> Iterator[str]:
-    for path in _paths(values, "pages"):
-        if "://" not in path and not os.path.exists(os.path.expanduser(path)):
-            yield f"data.pages: {path} does not exist. Make it with: maple-data build --pdfs DIR --out {path}"
-    for key in ("text", "sft"):
-        for path in _paths(values, key):
-            elsewhere = "://" in path or is_hub_dataset(path) or (key, path) == ("text", TEXT_LAYER)
-            if not elsewhere and not local_matches(path):
+def _stage_conflicts(name: str, stage: dict[str, Any], data: dict[str, Any]) -> Iterator[str]:
+    kind = stage.get("kind")
+    if (stage.get("steps") is None) == (stage.get("epochs") is None):
+        yield f"{name}: give exactly one of steps and epochs."
+    if kind in ("warmup", "text", "sft") and stage.get("image_ratio", 2 / 3) != 2 / 3:
+        yield f"{name}.image_ratio: only a joint stage mixes images and text."
+    if kind in ("text", "sft") and stage.get("objective"):
+        yield f"{name}.objective: is for pages, and a {kind} stage has none."
+    if kind in ("warmup", "joint") and not data.get("pages"):
+        yield f"data.pages: is required by {name} ({kind})."
+    if kind == "text" and not (data.get("text") or data.get("pages")):
+        yield f"data.text: is required by {name} (text)."
+    if kind == "sft" and not data.get("sft"):
+        yield f"data.sft: is required by {name} (sft)."
+
+
+def _missing_inputs(values: dict[str, Any]) -> Iterator[str]:
+    sections = [scope.get("data") for scope in _scopes(values).values()]
+    for key in ("pages", "text", "sft"):
+        for path in dict.fromkeys(path for data in sections for path in _paths(data, key)):
+            if "://" in path or os.path.exists(os.path.expanduser(path)):
+                continue
+            if key == "pages":
+                yield f"data.pages: {path} does not exist. Run: maple-data build --pdfs DIR --out {path}"
+            elif not (is_hub_dataset(path) or (key, path) == ("text", TEXT_LAYER) or local_matches(path)):
                 yield f"data.{key}: no file matches {path}."
 
 
@@ -155,7 +158,8 @@ data:
 
 # warmup trains the visual modules through the frozen LLM; joint trains both, on images and text.
 # text is the baseline without images; sft scores answers only. Each takes steps or epochs, and may set
-# its own lr, visual_lr, warmup_steps and decay. image_ratio (2/3) is joint's share of image steps.
+# its own lr, visual_lr, warmup_steps, decay, data, objective and loss. image_ratio (2/3) is joint's share
+# of image steps.
 stages:
   - {{kind: warmup, steps: 40}}
   - {{kind: joint, steps: 80}}
@@ -174,7 +178,7 @@ def write_starter(path: str | Path) -> None:
         sections="".join(
             f"\n{name}:\n{_commented(section)}"
             for name, section in headings.items()
-            if isinstance(section, Section)
+            if isinstance(section, Section) and name != "data"
         ),
     )
     Path(path).parent.mkdir(parents=True, exist_ok=True)

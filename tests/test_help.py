@@ -6,6 +6,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
+import maple_train
 from maple_data.cli import app as data_app
 from maple_train.cli import app as train_app
 
@@ -27,6 +28,19 @@ def test_every_command_has_help_that_describes_each_of_its_options(program, name
     # The help formatter takes square brackets for markup, and drops them with their text.
     words = " ".join(result.output.split())
     assert [parameter.name for parameter in shown if " ".join(parameter.help.split()) not in words] == []
+
+
+@pytest.mark.parametrize("program", APPS)
+def test_both_programs_print_the_version_and_list_their_commands(program):
+    version = CliRunner().invoke(APPS[program], ["--version"])
+    assert (version.exit_code, version.stdout) == (0, f"{program} {maple_train.__version__}\n")
+    listing = CliRunner().invoke(APPS[program], ["--help"]).output
+    assert all(name in listing for owner, name in COMMANDS if owner == program)
+
+
+def test_help_imports_no_heavy_library():
+    code = "import sys, maple_data.cli, maple_train.cli; print({'torch', 'ray'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
 
 
 @pytest.mark.parametrize("script", ["demo", "page_vae", "study"])

@@ -11,7 +11,7 @@ from typing import Any
 from maple_core.errors import UsageError
 from maple_train.config import TEXT_LAYER
 from maple_train.evaluation.models import default_folder
-from maple_train.evaluation.results import Result, read_results
+from maple_train.evaluation.results import ModelScores, read_results
 from maple_train.training.folder import Run, is_run, open_run
 
 
@@ -20,14 +20,14 @@ class Arm:
     """A row of the tables: a run, the model that runs started from, or an outside model."""
 
     label: str
-    results: list[Result]
+    results: list[ModelScores]
     run: Run | None = None
     metrics: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     start: "Arm | None" = None
     """The row that this run's training started from."""
 
     @property
-    def result(self) -> Result | None:
+    def result(self) -> ModelScores | None:
         """The latest scores. Step 0 is not a run's result, unless the run leaves the LLM as it was."""
         trained = self.run is not None and any(stage.trains_llm for stage in self.run.config.stages)
         return next((result for result in self.results[::-1] if result.step or not trained), None)
@@ -41,13 +41,18 @@ class Arm:
         """The sources of the text and the SFT rows that the run trained on."""
         if not self.run:
             return ()
-        data, uses = self.run.config.data, self.run.config.uses
-        layer = "text layer of " + ", ".join(Path(source.path).name for source in data.pages)
-        sources = (data.text_sources if uses("text") else ()) + (data.sft if uses("sft") else ())
-        return tuple(layer if source.path == TEXT_LAYER else source.path for source in sources)
+        config, names = self.run.config, []
+        for index, stage in enumerate(config.stages):
+            data = config.for_stage(index).data
+            layer = "text layer of " + ", ".join(Path(source.path).name for source in data.pages)
+            sources = (
+                data.text_sources if "text" in stage.shares else data.sft if "sft" in stage.shares else ()
+            )
+            names += [layer if source.path == TEXT_LAYER else source.path for source in sources]
+        return tuple(dict.fromkeys(names))
 
     def llm_steps(self, step: int) -> int:
-        """How many steps up to `step` trained the LLM. Counting these lines MAPLE up with TP."""
+        """How many steps up to `step` trained the LLM. Runs with and without a warm-up are aligned by it."""
         return sum(line["step"] <= step and line["stage"] != "warmup" for line in self.lines("train"))
 
     def lines(self, event: str) -> list[dict[str, Any]]:
@@ -137,7 +142,7 @@ def _parent(run: Run, folders: list[Path]) -> Path | None:
     return path if path in folders and path != run.folder.resolve() else None
 
 
-def _bases(results: dict[Path, list[Result]], runs: dict[Path, Run]) -> dict[Path, Arm]:
+def _bases(results: dict[Path, list[ModelScores]], runs: dict[Path, Run]) -> dict[Path, Arm]:
     """Each run's starting model. Runs that began with equal weights share a row, and pool its scores."""
     firsts = {path: found[0] for path, found in results.items() if found and found[0].step == 0}
     origins = {path: runs[path].config.model.start_from or runs[path].config.model.llm for path in results}
@@ -151,7 +156,7 @@ def _bases(results: dict[Path, list[Result]], runs: dict[Path, Run]) -> dict[Pat
         fullest = list({(score.task, score.metric): score for score in scores}.values())
         origin = str(origins[sharing[0]])
         label = "base" if len(distinct) == 1 else f"base of {sharing[0].name}"
-        base = Arm(label, [Result(origin, None, weights, fullest)])
+        base = Arm(label, [ModelScores(origin, None, weights, fullest)])
         unscored = [path for path in results if path not in firsts and origins[path] == origin]
         bases |= dict.fromkeys(sharing + unscored, base)
     return bases

@@ -159,16 +159,19 @@ def loss_at(arm: Arm, step: int, modality: str) -> float | None:
         step = max(
             (line["step"] for line in arm.lines("train") if not arm.llm_steps(line["step"])), default=0
         )
-    weights = arm.run.config.loss
-    terms = {"loss_diff": weights.diff, "loss_pix": weights.pix} if modality == "image" else {"loss_ce": 1.0}
-    main = next(iter(terms))
-    if any(line.get(f"val_{main}") for line in arm.lines("validation")):
-        prefix, lines = "val_", [line for line in arm.lines("validation") if line["step"] == step]
+    stage = next((snapshot.stage_index for snapshot in arm.run.snapshots() if snapshot.step >= step), -1)
+    weights = arm.run.config.for_stage(stage).loss.by_name()
+    names = {"ce"} if modality == "text" else weights.keys() - {"ce"}
+    held_out = [line for line in arm.lines("validation") if any(f"val_loss_{name}" in line for name in names)]
+    if held_out:
+        keys = {f"val_loss_{name}": weights[name] if modality == "image" else 1 for name in names}
+        losses = [
+            sum(w * line.get(key, 0) for key, w in keys.items()) for line in held_out if line["step"] == step
+        ]
     else:
-        prefix, lines = "", [line for line in arm.lines("train") if line["step"] <= step]
-    recent = [line for line in lines if line.get(prefix + main) is not None][-20:]
-    losses = [sum(w * (line.get(prefix + key) or 0) for key, w in terms.items()) for line in recent]
-    return fmean(losses) if losses else None
+        lines = [line for line in arm.lines("train") if line["step"] <= step and line["modality"] == modality]
+        losses = [loss for line in lines if (loss := line.get("loss" if modality == "image" else "loss_ce"))]
+    return fmean(losses[-20:]) if losses else None
 
 
 def correlation_part(arms: list[Arm]) -> Part:

@@ -52,15 +52,18 @@ def geometry_part(arms: list[Arm], pages: int, device: str) -> Part:
             snapshots[i]
             for i in np.unique(np.linspace(0, len(snapshots) - 1, _SNAPSHOTS).round().astype(int))
         ]
-        probes = []
+        probes: list[dict[str, Any]] = []
         try:
             sample, kind = probe_pages(arm, 4 * pages)
             with progress(f"Geometry of {arm.label}", len(chosen), "snapshots") as meter:
                 for snapshot in chosen:
-                    probes.append(_probe(snapshot, sample, device))
+                    probes += filter(None, [_probe(snapshot, sample, device)])
                     meter.advance()
         except MapleError as error:
             part.blocks.append(unreadable(arm.label, error))
+            continue
+        if not probes:
+            part.blocks.append(f"The objective of {arm.label} does not implement embed_cells.")
             continue
         caption = (
             f"{arm.label}: {len(probes[0]['nearest']):,} patches of {kind} pages against "
@@ -79,12 +82,15 @@ def geometry_part(arms: list[Arm], pages: int, device: str) -> Part:
     return part
 
 
-def _probe(snapshot: Snapshot, pages: list[Page], device: str) -> dict[str, Any]:
+def _probe(snapshot: Snapshot, pages: list[Page], device: str) -> dict[str, Any] | None:
     from maple_train.model.sampling import patch_embeddings
     from maple_train.training.export import load_model
 
     model, tokenizer = load_model(snapshot, device)
-    patches = np.concatenate([patch_embeddings(model, page).detach().cpu().numpy() for page in pages])
+    found = [each.numpy() for page in pages if (each := patch_embeddings(model, page)) is not None]
+    if not found:
+        return None
+    patches = np.concatenate(found)
     patches = patches[_sample(len(patches), _PATCHES)]
     table = model.llm.get_input_embeddings().weight.detach()
     ids = _sample(min(len(table), len(tokenizer)), VOCABULARY)  # rows past the tokenizer's end are padding

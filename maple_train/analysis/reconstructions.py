@@ -83,7 +83,7 @@ def reconstructions_part(arms: list[Arm], pages: int, device: str) -> Part:
     groups: dict[Any, list[Arm]] = {}
     for arm in arms:
         if arm.run and visual_snapshots(arm):
-            groups.setdefault((arm.run.config.data.pages, arm.run.config.validation.fraction), []).append(arm)
+            groups.setdefault((*arm.run.page_locations, arm.run.config.validation.fraction), []).append(arm)
     for number, group in enumerate(groups.values(), 1):
         try:
             part.blocks.extend(_compare(group, pages, device, f"reconstructions-{number}"))
@@ -92,7 +92,7 @@ def reconstructions_part(arms: list[Arm], pages: int, device: str) -> Part:
     return part
 
 
-def _compare(group: list[Arm], count: int, device: str, name: str) -> list[Table | Picture]:
+def _compare(group: list[Arm], count: int, device: str, name: str) -> list[Table | Picture | str]:
     from maple_train.model.sampling import reconstruct
     from maple_train.training.export import load_model
 
@@ -101,10 +101,13 @@ def _compare(group: list[Arm], count: int, device: str, name: str) -> list[Table
     vae = open_dataset(group[0].run.page_locations[0]).vae.to(device)
     views: list[list[tuple[str, np.ndarray]]] = [[] for _ in pages]
     numbers: list[dict[str, Any]] = []
+    notes: list[Table | Picture | str] = []
     for arm in group:
         model, _ = load_model(visual_snapshots(arm)[-1], device)
         for page, row in zip(pages, views, strict=True):
-            result = reconstruct(model, vae, page, seed=0)
+            if (result := reconstruct(model, vae, page, seed=0)) is None:
+                notes.append(f"The objective of {arm.label} does not generate cells.")
+                break
             truth = np.asarray(result.original if page.image is None else page.image)
             hidden = _pixel_mask(page, np.asarray(result.hidden), vae.cell)
             where = {"source": page.source, "page": page.number + 1}
@@ -115,6 +118,8 @@ def _compare(group: list[Arm], count: int, device: str, name: str) -> list[Table
             row.append((arm.label, sampled := np.asarray(result.sampled)))
             numbers.append({"model": arm.label, **where, **fidelity(truth, sampled, hidden)})
         del model
+    if not numbers:
+        return notes
     original = "decoded true latents" if pages[0].image is None else "pixels"
     rows = [
         [label, *(_mean([n[key] for n in numbers if n["model"] == label], key) for key in _MEASURES)]
@@ -125,6 +130,7 @@ def _compare(group: list[Arm], count: int, device: str, name: str) -> list[Table
     return [
         Table(f"Means over {kind} pages (n = {len(pages)}), against their {original}", header, rows),
         Picture(name, f"Each page, then its busiest part enlarged ({sources}).", _draw(views), numbers),
+        *notes,
     ]
 
 

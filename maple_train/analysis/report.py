@@ -22,7 +22,7 @@ FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Report:
+class WrittenReport:
     page: Path
     figures: list[Path]
     """PNG files. Each has its numbers beside it, in a JSON file of the same name."""
@@ -35,7 +35,9 @@ class Report:
         return {"format": FORMAT, **files, "findings": self.findings, "missing": self.missing, **self.numbers}
 
 
-def write_report(runs: Sequence[str | Path], out: str | Path, pages: int = 2, device: str = "auto") -> Report:
+def write_report(
+    runs: Sequence[str | Path], out: str | Path, pages: int = 2, device: str = "auto"
+) -> WrittenReport:
     """Write the page `out`, and the PNGs and JSON in a folder beside it: report_files/ for report.html.
 
     `runs` are training runs and other scored models. `pages` held-out pages are reconstructed.
@@ -71,7 +73,7 @@ def write_report(runs: Sequence[str | Path], out: str | Path, pages: int = 2, de
         if arm.result
         for score in arm.result.scores
     ]
-    report = Report(
+    report = WrittenReport(
         out,
         [folder / f"{picture.name}.png" for picture in pictures],
         findings(differences),

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from maple_core.terminal import JsonFlag, byte_size, command
+from maple_core.terminal import JsonFlag, byte_size, command, counted
 
 app = typer.Typer()
 
@@ -23,7 +23,8 @@ def init(
 
         write_starter(config)
         output.result(
-            {"config": str(config)}, f"Wrote {config}. Train with: maple-train run {shlex.quote(str(config))}"
+            {"config": str(config)},
+            [f"Wrote {config}. Train with: maple-train run {shlex.quote(str(config))}"],
         )
 
 
@@ -51,17 +52,17 @@ def run(
 
         if dry_run:
             summary = training.dry_run(settings)
-            data, text, code = summary, _plan_text(summary), 0
+            data, lines, code = summary, _plan_lines(summary), 0
         else:
             result = training.train(settings)
             data, code = vars(result) | {"finished": result.finished}, result.signal and 128 + result.signal
-            text = (
+            lines = [
                 f"Trained to step {result.step}. The model is in {result.model}"
                 if result.finished
                 else f"Stopped and saved at step {result.step} of {result.steps}. The same command resumes."
-            )
+            ]
         if os.environ.get("RANK", "0") == "0":
-            output.result(data, text, code)
+            output.result(data, lines, code)
         else:
             output.exit_code = code
 
@@ -80,11 +81,11 @@ def export(
         snapshot = export(run, out, dtype)
         output.result(
             {"model": str(out), "source": str(snapshot.folder), "step": snapshot.step},
-            f"Exported step {snapshot.step} to {out}",
+            [f"Exported step {snapshot.step} to {out}"],
         )
 
 
-def _plan_text(plan: dict[str, Any]) -> str:
+def _plan_lines(plan: dict[str, Any]) -> list[str]:
     def listed(counts: dict[str, float], form: str = ",") -> str:
         return ", ".join(f"{count:{form}} {name}" for name, count in counts.items() if count) or "none"
 
@@ -96,7 +97,7 @@ def _plan_text(plan: dict[str, Any]) -> str:
         f"Tokens      {listed(plan['data_tokens'])} an epoch; held out: {listed(plan['held_out_tokens'])}",
     ]
     lines += [
-        f"{stage['kind']:<11} {stage['steps']:,} steps, {stage['tokens']:,} tokens, epochs: "
+        f"{stage['kind']:<11} {counted(stage['steps'], 'step')}, {stage['tokens']:,} tokens, epochs: "
         f"{listed(stage['epochs'], '.3g')}; trains {stage['trained_parameters']:,} parameters "
         f"in about {byte_size(stage['memory_bytes'])}"
         for stage in plan["stages"]
@@ -106,4 +107,4 @@ def _plan_text(plan: dict[str, Any]) -> str:
         f"of {byte_size(plan['device_memory_bytes'])}",
         f"Disk        up to {byte_size(plan['disk_bytes'])}, of {byte_size(plan['free_disk_bytes'])} free",
     ]
-    return "\n".join(lines + [f"Warning: {warning}" for warning in plan["warnings"]])
+    return lines + [f"Warning: {warning}" for warning in plan["warnings"]]

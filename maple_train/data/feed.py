@@ -1,29 +1,29 @@
 """Step by step: choose the modality, plan the samples, and load this rank's share ahead of time."""
 
 import collections
-import math
 from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from maple_train.config import Stage, TrainConfig
 from maple_train.data.inputs import Inputs
-from maple_train.data.page_layout import PageBatch, Segment, pack_pages
-from maple_train.data.pages import PagePool
-from maple_train.data.planner import Draw, Planner, Sample, Stream, deal, generator, one_pass
-from maple_train.data.text import TextBatch, pack_text
+from maple_train.data.planner import Draw, Planner, Sample, Stream, assign_to_ranks, generator, one_pass
 
 _STEPS_AHEAD = 2
+_MOST_VALIDATION_TOKENS = 2**17
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    batch: PageBatch | TextBatch
-    real: bool
-    """False for a stand-in, which counts for nothing: a rank with no share must still join the others."""
+    batch: Any
+    """As the objective laid it out."""
+    lengths: list[int]
+    """The planned LLM tokens of each sequence."""
+    weight: int
+    """1, or 0 for a filler: a rank with no share of the step must still take part in it."""
+    seed: int
+    """For torch's generator, in case the objective draws from it."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Step:
     """Over all ranks."""
     micro_batches: list[MicroBatch]
     cursors: dict[str, Any]
-    """The planners' states once this step is taken."""
+    """The planners' states after this step, by stream key."""
 
 
 def stream_of_step(stage: Stage, seed: int, step: int) -> str:
@@ -44,39 +44,28 @@ def stream_of_step(stage: Stage, seed: int, step: int) -> str:
     return "image" if generator(seed, Draw.MODALITY, step).random() < stage.image_ratio else "text"
 
 
-def pixel_tiles_per_step(config: TrainConfig, whole_tiles: bool) -> int | None:
-    """None stands for all."""
-    if not config.loss.pix:
-        return 0
-    return config.objective.pixel_tiles or (
-        2 * math.ceil(config.batch.tokens / 8192) if whole_tiles else None
-    )
-
-
 @dataclass(frozen=True)
 class Feed:
     config: TrainConfig
     inputs: Inputs
-    whole_tiles: bool = False
-    """Whether the VAE decodes only whole tiles."""
+    objectives: Mapping[str, Any]
+    """By stream: the objective that lays out its batches."""
     rank: int = 0
     ranks: int = 1
 
     def steps(self, stage: Stage, numbers: range, cursors: Mapping[str, Any]) -> Generator[Step, None, None]:
         """The steps `numbers` of `stage`, from where `cursors` left off. Close it to stop the loading."""
-        config, states = self.config, dict(cursors)
+        config, states, streams, keys = self.config, dict(cursors), self.inputs.training, self.inputs.keys
         planners = {
-            name: Planner(self.inputs.training[name], config.seed, states.get(name)) for name in stage.shares
+            name: Planner(streams[name], config.seed, states.get(keys[name])) for name in stage.shares
         }
 
         def prepare(number: int) -> Step:
             name = stream_of_step(stage, config.seed, number)
             samples = planners[name].take(config.batch.tokens)
-            states[name] = planners[name].state()
-            batches = self._load(self.inputs.training[name], samples, config.seed, number)
-            return Step(
-                number, name, sum(sample.span.tokens for sample in samples), list(batches), dict(states)
-            )
+            states[keys[name]] = planners[name].state()
+            batches = list(self._load(name, streams[name], samples, config.seed, number))
+            return Step(number, name, sum(sample.span.tokens for sample in samples), batches, dict(states))
 
         executor = ThreadPoolExecutor(1, "maple-feed")
         try:
@@ -92,40 +81,26 @@ class Feed:
     def validation(self, name: str) -> Generator[MicroBatch, None, None]:
         """The same held-out samples, masks and noise at every call, whatever the seed."""
         stream = self.inputs.held_out[name]
-        budget = self.config.validation.tokens or min(2 * self.config.batch.tokens, 2**17)
-        # Training steps count from 1, so step 0's masks and noise are validation's own.
-        return self._load(stream, one_pass(stream, budget), seed=0, step=0)
+        budget = self.config.validation.tokens or min(2 * self.config.batch.tokens, _MOST_VALIDATION_TOKENS)
+        # Training steps count from 1, so no training step has the masks and noise of step 0.
+        return self._load(name, stream, one_pass(stream, budget), seed=0, step=0)
 
     def _load(
-        self, stream: Stream, samples: Sequence[Sample], seed: int, step: int
+        self, name: str, stream: Stream, samples: Sequence[Sample], seed: int, step: int
     ) -> Generator[MicroBatch, None, None]:
-        pools: Sequence[Any] = stream.pools
         lengths = [sample.span.tokens for sample in samples]
-        pixel_tiles = self._pixel_tiles(len(samples), generator(seed, Draw.PIXELS, step))
-        for places in deal(lengths, self.ranks, self.config.batch.micro_tokens)[self.rank]:
-            chosen = {place: samples[place] for place in places or [lengths.index(min(lengths))]}
-            if not isinstance(pools[0], PagePool):
-                yield MicroBatch(
-                    pack_text([(pools[s].corpus, span) for s, span in chosen.values()]), bool(places)
+        turns = generator(seed, Draw.TURNS, step).permutation(len(samples)).tolist()
+        for share in assign_to_ranks(lengths, self.ranks, self.config.batch.micro_tokens)[self.rank]:
+            places = share or [lengths.index(min(lengths))]
+            contents = [
+                stream.pools[samples[place].source].load(
+                    samples[place].span, generator(seed, Draw.SAMPLE, step, place), (turns[place], len(turns))
                 )
-                continue
-            segments = [
-                Segment(
-                    pools[source].read(span.item),
-                    span,
-                    generator(seed, Draw.SAMPLE, step, place),
-                    pixel_tiles[place],
-                )
-                for place, (source, span) in chosen.items()
+                for place in places
             ]
-            cell = pools[0].dataset.cell
             yield MicroBatch(
-                pack_pages(segments, self.config.objective, cell, self.whole_tiles), bool(places)
+                batch=self.objectives[name].lay_out(contents),
+                lengths=[lengths[place] for place in places],
+                weight=1 if share else 0,
+                seed=int(generator(seed, Draw.TORCH, step, places[0]).integers(2**63)),
             )
-
-    def _pixel_tiles(self, samples: int, random: np.random.Generator) -> Sequence[int | None]:
-        """The step's allowance of tiles for the pixel loss, spread evenly over its samples."""
-        total = pixel_tiles_per_step(self.config, self.whole_tiles)
-        if total is None:
-            return [None] * samples
-        return (total // samples + (random.permutation(samples) < total % samples)).tolist()

@@ -9,13 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maple_core.errors import MapleError, UsageError
+from maple_core.terminal import counted
 from maple_core.textfiles import TABLE_SUFFIXES
 from maple_data.dataset import Dataset, open_dataset
-from maple_train.config import TEXT_LAYER, TextSource, TrainConfig
+from maple_train.config import TEXT_LAYER, DataConfig, Source, TextSource, TrainConfig
 from maple_train.config_file import TEXT_SUFFIXES
 from maple_train.data.chat import ensure_chat_template
 from maple_train.data.holdout import hold_out, validation_order
 from maple_train.data.pages import (
+    CountTokens,
     PagePool,
     check_same_vae,
     checksums_digest,
@@ -42,120 +44,124 @@ CONFIG_KEYS = {"image": "data.pages", "text": "data.text", "sft": "data.sft"}
 
 @dataclass(frozen=True)
 class Inputs:
-    """The mappings are by stream: `image`, `text` and `sft`."""
+    """One stage's data. The mappings are by stream: `image`, `text` and `sft`."""
 
-    datasets: list[Dataset] = field(default_factory=list)
     training: dict[str, Stream] = field(default_factory=dict)
     held_out: dict[str, Stream] = field(default_factory=dict)
-    fingerprints: dict[str, list[Any]] = field(default_factory=dict)
-    """What a resumed run must find unchanged: each source's content and weight."""
-    pins: dict[str, str] = field(default_factory=dict)
-    """The exact revision of each hub source, by its name in the config."""
-
-
-def open_inputs(
-    config: TrainConfig, tokenizer: Any, vocabulary: int, limit: int, pins: Mapping[str, str]
-) -> Inputs:
-    """`limit` is the longest sequence in tokens, and `pins` those that an earlier start recorded."""
-    opener = _Opener(config, tokenizer, vocabulary, limit, pins)
-    if config.uses("image"):
-        opener.add_pages()
-    if config.data.text_sources:
-        opener.add_text("text", config.data.text_sources)
-    if config.data.sft:
-        opener.add_text("sft", config.data.sft)
-    return opener.inputs
+    keys: dict[str, str] = field(default_factory=dict)
+    """See `TrainConfig.stream_key`."""
 
 
 _Split = tuple[TextPool, TextPool]
+_Opened = tuple[Sequence[Sequence[Pool]], list[float], list[Any]]
+"""Each source's training and held-out pools, their weights, and a fingerprint."""
+_HeldDataset = tuple[Dataset, NDArray[np.bool_]]
 
 
-class _Opener:
+class DataOpener:
+    """Opens the stages' data. What several stages share is opened once."""
+
     def __init__(
         self, config: TrainConfig, tokenizer: Any, vocabulary: int, limit: int, pins: Mapping[str, str]
     ) -> None:
-        self.config, self.tokenizer, self.vocabulary, self.limit, self.pins = (
-            config,
-            tokenizer,
-            vocabulary,
-            limit,
-            pins,
-        )
-        self.inputs, self.tokenizer_identity = Inputs(), tokenizer_identity(tokenizer)
-        self.held: list[NDArray[np.bool_]] = []
-        if config.uses("image") or any(source.path == TEXT_LAYER for source in config.data.text_sources):
-            self._open_datasets()
+        """`limit` is the longest sequence in tokens, and `pins` those that an earlier start recorded."""
+        self.config, self.limit = config, limit
+        self.tokenizer, self.vocabulary = tokenizer, vocabulary
+        self.tokenizer_identity = tokenizer_identity(tokenizer)
+        self.pins = dict(pins)
+        """The exact revision of each hub source, by its name in the config."""
+        self.fingerprints: dict[str, list[Any]] = {}
+        """What a resumed run must find unchanged: each source's content and weight, by stream key."""
+        self._datasets: dict[tuple[Source, ...], list[_HeldDataset]] = {}
+        self._streams: dict[tuple[str, str], tuple[Stream, Stream]] = {}
 
-    def _open_datasets(self) -> None:
-        datasets = self.inputs.datasets
-        for source in self.config.data.pages:
-            datasets.append(open_dataset(self.pins.get(source.path, source.path)))
-            if not len(datasets[-1]):
+    def datasets(self, sources: tuple[Source, ...]) -> list[_HeldDataset]:
+        """Each dataset, with a mask of its held-out pages."""
+        if sources in self._datasets:
+            return self._datasets[sources]
+        datasets = [open_dataset(self.pins.get(source.path, source.path)) for source in sources]
+        for source, dataset in zip(sources, datasets, strict=True):
+            if not len(dataset):
                 raise MapleError(f"data.pages: {source.path} holds no page. `maple-data info` says why.")
             if source.path.startswith("hf://"):
-                self.inputs.pins[source.path] = datasets[-1].location
-        check_same_vae(datasets)
-        self.held, by_document = held_out_pages(datasets, self.config.validation.fraction)
-        count = sum(int(held.sum()) for held in self.held)
-        if count and not by_document:
+                self.pins[source.path] = dataset.location
+        earlier = [pair for pairs in self._datasets.values() for pair in pairs]
+        check_same_vae([*(dataset for dataset, _ in earlier), *datasets])
+        masks, by_document = held_out_pages(datasets, self.config.validation.fraction, earlier)
+        if (count := sum(int(mask.sum()) for mask in masks)) and not by_document:
             logger.warning(
-                "There are too few documents to hold out whole ones, so %d single pages are held out by "
-                "page. Their neighbours are trained on, which flatters the validation losses.",
-                count,
+                "There are too few documents to hold out whole ones, so validation uses %s of documents "
+                "that are also trained on. Its losses will look better than they would on new documents.",
+                counted(count, "page"),
             )
+        self._datasets[sources] = list(zip(datasets, masks, strict=True))
+        return self._datasets[sources]
 
-    def add_pages(self) -> None:
-        config, datasets = self.config, self.inputs.datasets
-        splits = [
-            [PagePool(dataset, pages, config.objective, self.limit) for pages in split_pages(dataset, held)]
-            for dataset, held in zip(datasets, self.held, strict=True)
-        ]
-        given = [source.weight for source in config.data.pages]
-        weights = source_weights(given, [training.tokens for training, _ in splits])
-        self._add(
-            "image", splits, weights, [[checksums_digest(data.index.checksum) for data in datasets], given]
+    def open(self, index: int, objective: Any) -> Inputs:
+        """The data of stage `index`. `objective` is that of its `page_stage`, or None in a run without."""
+        inputs = Inputs()
+        for name in CONFIG_KEYS:
+            owner = self.config.page_stage(index) if name == "image" and objective else index
+            config = self.config.for_stage(owner)
+            if not {"image": objective, "text": config.data.text_sources, "sft": config.data.sft}[name]:
+                continue
+            key = inputs.keys[name] = self.config.stream_key(owner, name)
+            variant = key, config.objective.model_dump_json() if name == "image" else ""
+            if variant not in self._streams:
+                self._streams[variant] = self._open_stream(name, key, config.data, objective)
+            for streams, stream in zip(
+                (inputs.training, inputs.held_out), self._streams[variant], strict=True
+            ):
+                if stream.tokens:
+                    streams[name] = stream
+        for name in self.config.stages[index].shares.keys() - inputs.training.keys():
+            advice = " Scans have no text layer: name text files there, or set image_ratio: 1."
+            raise UsageError(
+                f"{CONFIG_KEYS[name]} holds nothing to train on.{advice if name == 'text' else ''}"
+            )
+        return inputs
+
+    def _open_stream(self, name: str, key: str, data: DataConfig, objective: Any) -> tuple[Stream, Stream]:
+        self._cache = data.cache or default_cache()
+        splits, weights, self.fingerprints[key] = (
+            self._pages(data.pages, objective.count_tokens) if name == "image" else self._text(name, data)
         )
+        training, held_out = (Stream(pools, weights, name == "text") for pools in zip(*splits, strict=True))
+        if self.config.validation.fraction and training.tokens and not held_out.tokens:
+            logger.warning(
+                "%s is too small to hold any of it out, so it has no validation.", CONFIG_KEYS[name]
+            )
+        return training, held_out
 
-    def add_text(self, stream: str, sources: Sequence[TextSource]) -> None:
+    def _pages(self, sources: tuple[Source, ...], count_tokens: CountTokens) -> _Opened:
+        datasets, given = self.datasets(sources), [source.weight for source in sources]
+        splits = [
+            [PagePool(dataset, pages, count_tokens, self.limit) for pages in split_pages(dataset, held)]
+            for dataset, held in datasets
+        ]
+        weights = source_weights(given, [training.tokens for training, _ in splits])
+        return splits, weights, [[checksums_digest(dataset.index.checksum) for dataset, _ in datasets], given]
+
+    def _text(self, name: str, data: DataConfig) -> _Opened:
+        sources = data.sft if name == "sft" else data.text_sources
         groups = [
-            self._text_layer(source)
-            if (stream, source.path) == ("text", TEXT_LAYER)
-            else [self._files(stream, source)]
+            [self._text_layer(*pair, source.limit) for pair in self.datasets(data.pages)]
+            if (name, source.path) == ("text", TEXT_LAYER)
+            else [self._files(name, source)]
             for source in sources
         ]
         given = [source.weight for source in sources]
         sizes = [[training.tokens for training, _ in group] for group in groups]
         weights = []
         for weight, tokens in zip(source_weights(given, [sum(size) for size in sizes]), sizes, strict=True):
-            # The text layer of several datasets is mixed as their pages are.
-            inner = (
-                source_weights([s.weight for s in self.config.data.pages], tokens) if tokens[1:] else [1.0]
-            )
+            # The text layers of several datasets are mixed in the same proportions as their pages.
+            inner = source_weights([source.weight for source in data.pages], tokens) if tokens[1:] else [1.0]
             weights += [weight * share / (sum(inner) or 1) for share in inner]
         splits = [split for group in groups for split in group]
-        self._add(stream, splits, weights, [[training.corpus.fingerprint for training, _ in splits], given])
-
-    def _add(
-        self, stream: str, splits: Sequence[Sequence[Pool]], weights: list[float], fingerprint: list[Any]
-    ) -> None:
-        training, held_out = (Stream(pools, weights, stream == "text") for pools in zip(*splits, strict=True))
-        if training.tokens:
-            self.inputs.training[stream], self.inputs.fingerprints[stream] = training, fingerprint
-        elif self.config.uses(stream):
-            scans = " Scans have no text layer: name text files there, or set image_ratio: 1." * (
-                stream == "text"
-            )
-            raise UsageError(f"{CONFIG_KEYS[stream]} holds nothing to train on.{scans}")
-        if held_out.tokens:
-            self.inputs.held_out[stream] = held_out
-        elif self.config.validation.fraction and training.tokens:
-            logger.warning(
-                "%s is too small to hold any of it out, so it has no validation.", CONFIG_KEYS[stream]
-            )
+        return splits, weights, [[training.corpus.fingerprint for training, _ in splits], given]
 
     def _pool(self, key: Any, label: str, encode: Callable[[], Iterable[Encoded]]) -> TextPool:
-        cache = self.config.data.cache or default_cache()
-        corpus = cached_corpus(cache, [self.tokenizer_identity, key], label, encode)
+        corpus = cached_corpus(self._cache, [self.tokenizer_identity, key], label, encode)
         if corpus.largest_token >= self.vocabulary:
             raise MapleError(
                 f"The tokenizer gives token {corpus.largest_token} for {label}, but the model has only "
@@ -163,13 +169,7 @@ class _Opener:
             )
         return TextPool.of(corpus, self.limit)
 
-    def _text_layer(self, source: TextSource) -> list[_Split]:
-        return [
-            self._one_text_layer(*pair, source.limit)
-            for pair in zip(self.inputs.datasets, self.held, strict=True)
-        ]
-
-    def _one_text_layer(self, dataset: Dataset, held: NDArray[np.bool_], limit: int | None) -> _Split:
+    def _text_layer(self, dataset: Dataset, held: NDArray[np.bool_], limit: int | None) -> _Split:
         pages = range(len(dataset))[:limit]
         pool = self._pool(
             [dataset.fingerprint, checksums_digest(dataset.index.text_checksum), len(pages)],
@@ -185,7 +185,7 @@ class _Opener:
             source, TABLE_SUFFIXES if stream == "sft" else TEXT_SUFFIXES, self.pins.get(source.path)
         )
         if located.hub:
-            self.inputs.pins[source.path] = located.hub[1]
+            self.pins[source.path] = located.hub[1]
         pool = self._chats(located) if stream == "sft" else self._documents(located)
         hashes = pool.corpus.hashes[pool.document]
         held, by_document = hold_out(hashes, pool.part, self.config.validation.fraction)

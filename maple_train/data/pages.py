@@ -2,9 +2,9 @@
 
 import functools
 import hashlib
-import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,39 +12,107 @@ from numpy.typing import NDArray
 from maple_core.errors import UsageError
 from maple_data.dataset import Dataset, Page
 from maple_data.vae import TILE
-from maple_train.config import Objective
-from maple_train.data.holdout import hold_out, name_hashes, validation_order
-from maple_train.data.page_layout import llm_tokens, split_page
-from maple_train.data.planner import Span
+from maple_train.data.holdout import hold_out, name_hashes, part_hashes, validation_order
+from maple_train.data.planner import Draw, Span, generator
 
-logger = logging.getLogger(__name__)
+CountTokens = Callable[[int, int], int]
+"""An objective's LLM tokens for a number of cells in a number of tiles."""
 
 _PAGES_COUNTED = 20_000
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The part of a page that becomes one sequence: all of it, or some tiles if it is too long."""
+
+    page: Page
+    cells: NDArray[np.int64]
+    """[n]: indices into the page's cells, in raster order."""
+    tiles: NDArray[np.int64]
+    """[n]: the tile of each, numbered in raster order."""
+    random: np.random.Generator
+    """For masks and noise. It depends only on the seed, the step and the segment's place in the step."""
+    turn: tuple[int, int] = (0, 1)
+    """This segment's place in a random order of the step's segments, and their number."""
+
+    def share_of(self, total: int) -> int:
+        """This segment's part of `total`, when that is spread evenly over the whole step."""
+        place, segments = self.turn
+        return total // segments + (place < total % segments)
+
+
+def tile_of_cells(page: Page, cell: int) -> NDArray[np.int64]:
+    """[L]: each cell's tile, numbered in raster order."""
+    side = TILE // cell
+    rows, columns = (page.pos_2d.astype(np.int64) // side).T
+    return rows * (page.grid[1] // side) + columns
+
+
+def split_page(item: int, tile_counts: NDArray[np.integer], count: CountTokens, limit: int) -> list[Span]:
+    """The page as runs of whole tiles, in raster order, of at most `limit` LLM tokens each."""
+    spans: list[Span] = []
+    cells = tiles = 0
+    for tile, size in enumerate(tile_counts.ravel().tolist()):
+        if not size:
+            continue
+        if spans and (tokens := count(cells + size, tiles + 1)) <= limit:
+            spans[-1] = Span(item, spans[-1].start, tile + 1, tokens)
+            cells, tiles = cells + size, tiles + 1
+            continue
+        cells, tiles = size, 1
+        spans.append(Span(item, tile, tile + 1, count(cells, tiles)))
+        if spans[-1].tokens > limit:
+            raise UsageError(
+                f"One tile of a page makes {spans[-1].tokens} tokens, but a sequence may hold only {limit}. "
+                "Raise batch.tokens or model.context, or choose a model with a longer context."
+            )
+    return spans
+
+
+def cut_segment(
+    page: Page, cell: int, span: Span, random: np.random.Generator, turn: tuple[int, int] = (0, 1)
+) -> Segment:
+    tiles = tile_of_cells(page, cell)
+    cells = np.flatnonzero((tiles >= span.start) & (tiles < span.stop))
+    return Segment(page, cells, tiles[cells], random, turn)
+
+
+def whole_page(page: Page, cell: int, count: CountTokens, limit: int, seed: int) -> list[Segment]:
+    """The segments of one page, for use outside training."""
+    spans = split_page(0, np.bincount(tile_of_cells(page, cell)), count, limit)
+    return [cut_segment(page, cell, span, generator(seed, Draw.VALIDATION, span.start)) for span in spans]
 
 
 class PagePool:
     # Validation reads pages while the next steps are being loaded on another thread.
     _reading = threading.Lock()
 
-    def __init__(self, dataset: Dataset, pages: NDArray[np.intp], objective: Objective, limit: int) -> None:
+    def __init__(self, dataset: Dataset, pages: NDArray[np.intp], count: CountTokens, limit: int) -> None:
         self.dataset, self.pages = dataset, pages
-        self._objective, self._limit = objective, limit
+        self._count, self._limit = count, limit
 
     def __len__(self) -> int:
         return len(self.pages)
 
     def spans(self, position: int) -> list[Span]:
         page = int(self.pages[position])
-        return split_page(page, self.dataset.index.tile_counts(page), self._objective, self._limit)
+        return split_page(page, self.dataset.index.tile_counts(page), self._count, self._limit)
+
+    def respan(self, span: Span) -> list[Span]:
+        counts = self.dataset.index.tile_counts(span.item).ravel()[: span.stop]
+        return split_page(span.item, counts * (np.arange(span.stop) >= span.start), self._count, self._limit)
 
     def read(self, page: int) -> Page:
         with self._reading:
             return self.dataset[page]
 
+    def load(self, span: Span, random: np.random.Generator, turn: tuple[int, int]) -> Segment:
+        return cut_segment(self.read(span.item), self.dataset.cell, span, random, turn)
+
     @functools.cached_property
     def tokens(self) -> int:
-        """Exact up to 20,000 pages, and scaled up from that many beyond."""
-        any_tile_fits = llm_tokens((TILE // self.dataset.cell) ** 2, 1, self._objective) <= self._limit
+        """Exact up to 20,000 pages, and estimated from that many beyond."""
+        any_tile_fits = self._count((TILE // self.dataset.cell) ** 2, 1) <= self._limit
         # Otherwise every page is tried now, so that one that cannot fit does not end the run later.
         stride = -(-len(self) // _PAGES_COUNTED) if any_tile_fits else 1
         counted = range(0, len(self), max(stride, 1))
@@ -71,24 +139,32 @@ def checksums_digest(checksums: NDArray[np.unsignedinteger]) -> str:
     return hashlib.sha256(checksums.tobytes()).hexdigest()
 
 
-def held_out_pages(datasets: Sequence[Dataset], fraction: float) -> tuple[list[NDArray[np.bool_]], bool]:
+def held_out_pages(
+    datasets: Sequence[Dataset], fraction: float, earlier: Sequence[tuple[Dataset, NDArray[np.bool_]]] = ()
+) -> tuple[list[NDArray[np.bool_]], bool]:
     """A mask [N] for each dataset, and whether it goes by whole documents.
 
-    They are split together, so that a document in two datasets is on the same side in both.
+    A page that is in several datasets is on the same side in all. `earlier` holds the datasets and masks of
+    earlier stages, whose pages stay where they are.
     """
     documents = np.concatenate([document_hashes(dataset) for dataset in datasets])
-    held, by_document = hold_out(
-        documents, np.concatenate([data.index.number for data in datasets]), fraction
-    )
+    numbers = np.concatenate([dataset.index.number for dataset in datasets])
+    held, by_document = hold_out(documents, numbers, fraction)
+    for dataset, was_held in earlier:
+        pages, known = (
+            part_hashes(documents, numbers),
+            part_hashes(document_hashes(dataset), dataset.index.number),
+        )
+        held = np.where(np.isin(pages, known), np.isin(pages, known[was_held]), held)
     return np.split(held, np.cumsum([len(dataset) for dataset in datasets])[:-1]), by_document
 
 
 def split_pages(dataset: Dataset, held: NDArray[np.bool_]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     """The training pages, and the held-out ones in the order in which validation takes them."""
-    inked = dataset.index.tokens > 0
-    validation = np.flatnonzero(held & inked)
+    has_cells = dataset.index.tokens > 0
+    validation = np.flatnonzero(held & has_cells)
     order = validation_order(document_hashes(dataset)[validation], dataset.index.number[validation])
-    return np.flatnonzero(~held & inked), validation[order]
+    return np.flatnonzero(~held & has_cells), validation[order]
 
 
 def pooled_statistics(datasets: Sequence[Dataset]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:

@@ -20,8 +20,9 @@ class Draw(IntEnum):
     ORDER = 1
     MODALITY = 2
     SAMPLE = 3
-    PIXELS = 4
+    TURNS = 4
     VALIDATION = 5
+    TORCH = 6
 
 
 def generator(seed: int, draw: Draw, *key: int) -> np.random.Generator:
@@ -55,6 +56,12 @@ class Pool(Protocol):
     def spans(self, position: int) -> list[Span]:
         """The sequences that one item becomes, each short enough for the model."""
 
+    def respan(self, span: Span) -> list[Span]:
+        """A span that another stage queued, with its tokens counted for this stage's objective."""
+
+    def load(self, span: Span, random: np.random.Generator, turn: tuple[int, int]) -> Any:
+        """The span's content, for the objective's `lay_out`. `Segment` describes the arguments."""
+
 
 @dataclass(frozen=True)
 class Stream:
@@ -78,16 +85,20 @@ def source_weights(given: Sequence[float | None], sizes: Sequence[int]) -> list[
 
 
 class Planner:
-    """An endless, shuffled, tightly packed walk through a stream. `state` resumes it exactly."""
+    """Fills step after step from a stream, shuffled and tightly packed. `state` resumes it exactly."""
 
     def __init__(self, stream: Stream, seed: int, state: dict[str, Any] | None = None) -> None:
         self._stream, self._seed = stream, seed
         zeros = [0] * len(stream.pools)
         state = state or {"items": zeros, "tokens": zeros, "waiting": []}
         self._items, self._tokens = list(state["items"]), list(state["tokens"])
-        self._waiting = [Sample(source, Span(*span)) for source, span in state["waiting"]]
+        self._waiting = [
+            Sample(source, span)
+            for source, queued in state["waiting"]
+            for span in stream.pools[source].respan(Span(*queued))
+        ]
         self._orders: dict[int, tuple[int, NDArray[np.int64]]] = {}
-        # Looking further than one pass would let a small dataset's next pass overtake this one.
+        # A longer look-ahead would start a small dataset's next epoch before this one ends.
         self._lookahead = min(LOOKAHEAD, sum(len(pool) for pool in stream.pools) // 2)
 
     def state(self) -> dict[str, Any]:
@@ -101,7 +112,7 @@ class Planner:
         fitting = _fitting_prefix(self._waiting, budget)
         while len(self._waiting) < fitting + self._lookahead:
             self._draw()
-        chosen = set(_tightest([sample.span.tokens for sample in self._waiting], max(fitting - 4, 1), budget))
+        chosen = set(_best_fit([sample.span.tokens for sample in self._waiting], max(fitting - 4, 1), budget))
         taken = [sample for place, sample in enumerate(self._waiting) if place in chosen]
         self._waiting = [sample for place, sample in enumerate(self._waiting) if place not in chosen]
         room = budget - sum(sample.span.tokens for sample in taken)
@@ -112,8 +123,8 @@ class Planner:
     def _draw(self) -> int:
         """Queue the next item of the source that is furthest behind its weight; return its tokens."""
         pools, weights = self._stream.pools, self._stream.weights
-        live = [source for source, pool in enumerate(pools) if len(pool)]
-        source = min(live, key=lambda source: self._tokens[source] / weights[source])
+        non_empty = [source for source, pool in enumerate(pools) if len(pool)]
+        source = min(non_empty, key=lambda source: self._tokens[source] / weights[source])
         epoch, place = divmod(self._items[source], len(pools[source]))
         if source not in self._orders or self._orders[source][0] != epoch:
             order = generator(self._seed, Draw.ORDER, source, epoch).permutation(len(pools[source]))
@@ -138,7 +149,7 @@ def _fitting_prefix(samples: Sequence[Sample], budget: int) -> int:
     return int(np.searchsorted(np.cumsum([sample.span.tokens for sample in samples]), budget, side="right"))
 
 
-def _tightest(lengths: Sequence[int], fixed: int, budget: int) -> list[int]:
+def _best_fit(lengths: Sequence[int], fixed: int, budget: int) -> list[int]:
     """The first `fixed` places, and the earliest others that fill `budget` to within 1% or else best."""
     room = budget - sum(lengths[:fixed])
     # Subset sums as bit sets: bit s of reachable[k] says that some of the next k lengths add up to s.
@@ -177,8 +188,8 @@ def one_pass(stream: Stream, budget: int) -> list[Sample]:
     return samples
 
 
-def deal(lengths: Sequence[int], ranks: int, micro_tokens: int) -> list[list[list[int]]]:
-    """Places in `lengths`, as [rank][micro-batch]. Ranks get equally many micro-batches, some maybe empty.
+def assign_to_ranks(lengths: Sequence[int], ranks: int, micro_tokens: int) -> list[list[list[int]]]:
+    """Indices into `lengths`, as [rank][micro-batch]. Ranks get equally many micro-batches, some maybe empty.
 
     A micro-batch exceeds `micro_tokens` only if it is a single sequence.
     """

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 Batch = TypeVar("Batch")
 
@@ -44,12 +45,13 @@ class Groups:
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:
-    """`batch` with every tensor in it, through dataclasses and tuples, on `device`."""
-    value: Any = batch
-    if isinstance(value, Tensor):
-        value = value.to(device, non_blocking=True)
-    elif isinstance(value, tuple):
-        value = tuple(to_device(item, device) for item in value)
-    elif isinstance(value, Sequences) or dataclasses.is_dataclass(type(value)):
-        value = type(value)(**{name: to_device(item, device) for name, item in vars(value).items()})
-    return value
+    """`batch` with every tensor in it, through dataclasses, tuples, lists and dicts, on `device`."""
+
+    def move(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.to(device, non_blocking=True)
+        if isinstance(value, Sequences) or dataclasses.is_dataclass(type(value)):
+            return type(value)(**to_device(vars(value), device))
+        return value
+
+    return tree_map(move, batch)

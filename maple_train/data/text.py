@@ -1,17 +1,22 @@
-"""A tokenised corpus as pools for the planner, and its spans as batches."""
+"""A tokenised corpus as a pool for the planner."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from maple_train.data.planner import Span
-from maple_train.data.sequences import Sequences
 from maple_train.data.token_cache import Corpus
+
+
+class Passage(NamedTuple):
+    """The text that becomes one sequence."""
+
+    ids: NDArray[np.int64]
+    """[T + 1]: the LLM reads all but the last."""
+    is_target: NDArray[np.bool_]
+    """[T]: whether each token after the first is scored."""
 
 
 @dataclass(frozen=True)
@@ -52,32 +57,10 @@ class TextPool:
         start, stop = int(self.start[position]), int(self.stop[position])
         return [Span(int(self.document[position]), start, stop, stop - start)]
 
+    def respan(self, span: Span) -> list[Span]:
+        return [span]
 
-@dataclass(frozen=True)
-class TextBatch:
-    ids: Tensor
-    """[T]."""
-    sequences: Sequences
-    scored: Tensor
-    """[S], into `ids`: the tokens whose successor is a target."""
-    labels: Tensor
-    """[S]: those successors."""
-
-    @property
-    def counts(self) -> dict[str, int]:
-        return {"ce": len(self.labels)}
-
-
-def pack_text(spans: Sequence[tuple[Corpus, Span]]) -> TextBatch:
-    runs = [corpus.tokens[span.start : span.stop + 1].astype(np.int64) for corpus, span in spans]
-    is_target = [
-        corpus.scored[span.start + 1 : span.stop + 1] if len(corpus.scored) else np.ones(span.tokens, bool)
-        for corpus, span in spans
-    ]
-    scored = np.flatnonzero(np.concatenate(is_target))
-    return TextBatch(
-        ids=torch.from_numpy(np.concatenate([run[:-1] for run in runs])),
-        sequences=Sequences.of(span.tokens for _, span in spans),
-        scored=torch.from_numpy(scored),
-        labels=torch.from_numpy(np.concatenate([run[1:] for run in runs])[scored]),
-    )
+    def load(self, span: Span, random: np.random.Generator, turn: tuple[int, int]) -> Passage:
+        tokens, scored = self.corpus.tokens, self.corpus.scored
+        is_target = scored[span.start + 1 : span.stop + 1] if len(scored) else np.ones(span.tokens, bool)
+        return Passage(tokens[span.start : span.stop + 1].astype(np.int64), is_target)

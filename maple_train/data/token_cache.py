@@ -15,10 +15,11 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from maple_core.atomic import atomic_folder
+from maple_core.rows import Row
 from maple_core.terminal import progress
 from maple_train.data.chat import adds_bos, tokenise_chat
 from maple_train.data.holdout import name_hashes
-from maple_train.data.sources import Piece, Record
+from maple_train.data.sources import Piece
 
 _VERSION = 1
 _BATCH_CHARACTERS = 2**20
@@ -66,7 +67,7 @@ def encode_pieces(tokenizer: Any, pieces: Iterable[Piece]) -> Iterator[Encoded]:
             yield Encoded(marked, name if piece.last else None)
 
 
-def encode_chats(tokenizer: Any, records: Iterable[Record], field: str | None) -> Iterator[Encoded]:
+def encode_chats(tokenizer: Any, records: Iterable[Row], field: str | None) -> Iterator[Encoded]:
     for record in records:
         ids, scored = tokenise_chat(tokenizer, record, field)
         # Rows that answer the same prompt must fall on the same side of the hold-out.

@@ -49,9 +49,6 @@ class ModelScores:
         return next((s for s in self.scores if (s.task, s.metric) == (task, metric)), None)
 
 
-Result = ModelScores  # The old name, until analysis/ drops it.
-
-
 def format_score(metric: str, value: float, low: float | None, high: float | None, sign: str = "") -> str:
     """`12.5 [8.0, 19.1]` in per cent, or bits per byte. `sign` is "+" for differences, which are finer."""
     scale, digits = (100, 1) if metric == "accuracy" else (1, 4 if sign else 3)

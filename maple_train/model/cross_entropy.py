@@ -2,6 +2,9 @@
 
 All logits of a step would be its largest tensor by far: 4,096 tokens of a 152,000-word vocabulary are
 2.5 GB, and autograd keeps three such. Here each chunk's gradient is taken while its logits exist.
+
+torch 2.13's `linear_cross_entropy` is as fast in fp32, but in bf16 it also sums in bf16: on 64 tokens of a
+49,152-word vocabulary it gave 688 for a loss of 697.9. It has no logit cap either.
 """
 
 from dataclasses import dataclass

@@ -1,23 +1,24 @@
 """The transformer stack that serves as both f_MAR and g_MAR.
 
-A stack starts out able to look along a line of type. Half of its width begins as a code of the cell's row and
-column and the other half holds content; some heads attend within the row, and others to near cells. From
-random weights the loss sits on a plateau until attention has found that by itself. All of it stays trainable.
+A new stack already attends along lines of text: half of its width starts as a code of the cell's row and
+column, and the other half holds content. With random weights the loss stays on a plateau until attention has
+learned this by itself. All the weights stay trainable.
 """
 
 import torch
 from torch import Tensor, nn
 
-from maple_train.data.page_layout import BUFFERS
 from maple_train.data.sequences import Groups, Sequences
 from maple_train.model.attention import packed_attention
 from maple_train.model.positions import sinusoid
 
+BUFFERS = 4
+"""Learned tokens for each tile that has foreground."""
 _FOCUS = 14
 """A new head's attention logit between two tokens at the same place."""
 
 
-class Block(nn.Module):
+class MarBlock(nn.Module):
     def __init__(self, width: int, heads: int, causal: bool) -> None:
         super().__init__()
         self.heads, self.causal = heads, causal
@@ -63,7 +64,7 @@ class MarStack(nn.Module):
         """`tile_side` is in cells. With `fills`, tokens start out taking on the content of their row."""
         super().__init__()
         self.slots = nn.Embedding(tile_side**2 + BUFFERS, width)  # The last rows are the buffer tokens.
-        blocks = [Block(width, heads, causal) for _ in range(layers)]
+        blocks = [MarBlock(width, heads, causal) for _ in range(layers)]
         self.blocks = nn.ModuleList(blocks)
         self.norm = nn.LayerNorm(width)
         for depth, block in enumerate(blocks):

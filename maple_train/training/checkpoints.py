@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from maple_core.atomic import begin_folder, commit_folder, remove_folder
-from maple_train.model.maple import MapleModel, is_adapter
+from maple_train.model.adapters import is_adapter
+from maple_train.model.maple import MapleModel
 from maple_train.training.folder import (
     CHECKPOINTS,
     SAMPLES,
@@ -41,13 +42,15 @@ class Progress:
     chat: bool = False
     cursors: dict[str, Any] = field(default_factory=dict)
     tokens: dict[str, int] = field(default_factory=dict)
+    epochs: dict[str, float] = field(default_factory=dict)
+    """Missing from format version 1."""
     flops: float = 0
     seconds: float = 0
     loss_scale: float = 2.0**16
     steps_at_scale: int = 0
     failures_in_a_row: int = 0
     base_losses: dict[str, float] = field(default_factory=dict)
-    """Held-out losses of the LLM that the run started from, by stream."""
+    """Held-out losses of the LLM that the run started from, by stream key."""
 
 
 def read_progress(checkpoint: Snapshot) -> Progress:
@@ -55,14 +58,26 @@ def read_progress(checkpoint: Snapshot) -> Progress:
 
 
 def changed_weights(model: MapleModel, llm_step: int) -> dict[str, Tensor]:
-    """What differs from initial/: the visual modules, and the LLM or its adapters once they have trained."""
+    """What differs from initial/: the objectives' modules, and the LLM or its adapters once trained."""
+    weights = _llm_weights(model, llm_step)
+    for name, objective in model.objectives.items():
+        weights |= module_weights(objective, name)
+    return weights
+
+
+def _llm_weights(model: MapleModel, llm_step: int) -> dict[str, Tensor]:
     weights: dict[str, Tensor] = dict(model.llm.named_parameters("llm")) if llm_step else {}
-    weights = {name: value for name, value in weights.items() if is_adapter(name)} or weights
-    return weights | (visual_weights(model) if model.has_visual else {})
+    return {name: value for name, value in weights.items() if is_adapter(name)} or weights
 
 
-def visual_weights(model: MapleModel) -> dict[str, Tensor]:
-    return dict(model.visual.named_parameters("visual")) | dict(model.visual.named_buffers("visual"))
+def module_weights(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
+    return dict(module.named_parameters(prefix)) | dict(module.named_buffers(prefix))
+
+
+def stored_shapes(snapshot: Snapshot, prefix: str) -> dict[str, list[int]]:
+    """The shapes of one objective's weights in `snapshot`. Empty if it has none."""
+    with open_tensors(snapshot.folder, "weights") as stored:
+        return stored.shapes(prefix)
 
 
 def load_weights(snapshot: Snapshot, weights: dict[str, Tensor]) -> None:
@@ -70,18 +85,18 @@ def load_weights(snapshot: Snapshot, weights: dict[str, Tensor]) -> None:
         for name, tensor in weights.items():
             if name not in stored:
                 raise DamagedRecord(
-                    f"{snapshot.folder} has no {name}. Use the versions of transformers and peft that wrote "
-                    "it."
+                    f"{snapshot.folder} has no {name}. Use the versions of transformers, peft and the "
+                    "objective that wrote it."
                 )
             stored.read_into(name, tensor)
 
 
 def restore_model(model: MapleModel, snapshot: Snapshot) -> None:
-    """Visual modules that the snapshot does not have yet stay as they are."""
-    weights = changed_weights(model, snapshot.llm_step)
-    load_weights(
-        snapshot, {name: w for name, w in weights.items() if snapshot.has_visual or name.startswith("llm.")}
-    )
+    """An objective that was added to the run after `snapshot` keeps its fresh weights."""
+    load_weights(snapshot, _llm_weights(model, snapshot.llm_step))
+    for name, objective in model.objectives.items():
+        if stored_shapes(snapshot, name):
+            load_weights(snapshot, module_weights(objective, name))
 
 
 def restore_optimizer(model: MapleModel, optimizer: torch.optim.Optimizer, checkpoint: Snapshot) -> None:
@@ -112,7 +127,7 @@ def save_checkpoint(
     progress: Progress,
     stage: str,
     world: World,
-) -> None:
+) -> Path:
     folder, snapshot = (run.folder / kind / step_name(progress.step) for kind in (CHECKPOINTS, SNAPSHOTS))
     partial = world.on_leader(lambda: begin_folder(folder))
     if not world.on_leader(lambda: _share_weights(snapshot, partial)):
@@ -130,6 +145,7 @@ def save_checkpoint(
         prune(run)
 
     world.on_leader(finish)
+    return folder
 
 
 def prune(run: Run) -> None:
@@ -162,8 +178,9 @@ def _commit(folder: Path, partial: Path, model: MapleModel, progress: Progress, 
     record = {
         "step": progress.step,
         "stage": stage,
+        "stage_index": len(progress.stage_ends) - 1,
         "llm_step": progress.llm_step,
-        "has_visual": model.has_visual,
+        "has_visual": bool(model.objectives),
         "chat": progress.chat,
         "files": {file.name: file.stat().st_size for file in sorted(partial.iterdir())},
     }

@@ -8,8 +8,9 @@ import torch
 from maple_core.atomic import atomic_folder
 from maple_core.errors import UsageError
 from maple_train.data.chat import ensure_chat_template, stop_at_end_of_turn
-from maple_train.model.maple import MapleModel, assemble, merge_adapters
-from maple_train.model.visual import LatentSpace
+from maple_train.model.adapters import merge_adapters
+from maple_train.model.maple import MapleModel
+from maple_train.training.assembly import LatentSpace, assemble
 from maple_train.training.checkpoints import restore_model
 from maple_train.training.folder import INITIAL, Run, Snapshot, open_snapshot
 from maple_train.training.pretrained import Pretrained, save_pretrained
@@ -28,7 +29,7 @@ def load_llm(snapshot: Snapshot, device: str | torch.device = "cpu") -> tuple[An
 
 
 def load_model(snapshot: Snapshot, device: str | torch.device = "cpu") -> tuple[MapleModel, Any]:
-    """As `load_llm`, with the visual modules round the language model."""
+    """As `load_llm`, but the language model comes with the modules of the snapshot's objective."""
     if not snapshot.has_visual or snapshot.run.latent_space is None:
         raise UsageError(
             f"{snapshot.folder} has no visual modules, since its run has no warmup or joint stage."
@@ -39,7 +40,8 @@ def load_model(snapshot: Snapshot, device: str | torch.device = "cpu") -> tuple[
 
 def _load(snapshot: Snapshot, space: LatentSpace | None) -> tuple[MapleModel, Any]:
     run, initial = snapshot.run, initial_model(snapshot.run)
-    model = assemble(initial.load(torch.float32, run.config.model.attention), run.config, space, run.context)
+    llm = initial.load(torch.float32, run.config.model.attention)
+    model = assemble(llm, run.config, snapshot.stage_index, run.context, space)
     restore_model(model, snapshot)
     if run.config.model.lora:
         merge_adapters(model.llm)

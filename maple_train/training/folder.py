@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 adds keys for stages with their own data and objective. Version 1 is read as it is."""
 RECORD, SNAPSHOT_RECORD, METRICS = "run.json", "snapshot.json", "metrics.jsonl"
 CHECKPOINTS, SNAPSHOTS, SAMPLES, INITIAL, MODEL = "checkpoints", "snapshots", "samples", "initial", "model"
 
@@ -62,7 +63,7 @@ class Run:
     context: int
     """The longest sequence, in tokens."""
     page_locations: list[str]
-    """`data.pages` as `open_dataset` takes them, with hub datasets pinned."""
+    """The pages of the first stage that trains on any, as `open_dataset` takes them."""
     pins: dict[str, str]
     fingerprints: dict[str, list[Any]]
     latent_space: dict[str, Any] | None
@@ -95,7 +96,7 @@ class Run:
             try:
                 return _read_snapshot(self, folder)
             except DamagedRecord as error:
-                logger.warning("Passing over a damaged checkpoint: %s", error)
+                logger.warning("Skipping a damaged checkpoint: %s", error)
         return None
 
     def held_out_pages(self, count: int) -> list[Page]:
@@ -106,7 +107,7 @@ class Run:
         datasets = [open_dataset(location) for location in self.page_locations]
         # The split of a dataset that has since grown need not be the one that the run used.
         digests = [checksums_digest(dataset.index.checksum) for dataset in datasets]
-        if digests != self.fingerprints.get("image", [None])[0]:
+        if digests not in [content for content, _ in self.fingerprints.values()]:
             return []
         masks, _ = held_out_pages(datasets, self.config.validation.fraction)
         orders = [
@@ -134,6 +135,8 @@ class Snapshot:
     """Whether an sft stage has trained the LLM."""
     files: dict[str, int]
     """Names and sizes."""
+    stage_index: int = 0
+    """Missing from format version 1, where every stage has the same objective."""
 
 
 def _read_snapshot(run: Run, folder: Path) -> Snapshot:

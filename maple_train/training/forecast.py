@@ -17,23 +17,23 @@ from maple_train.training.world import World
 
 def describe(plan: Plan, world: World) -> dict[str, Any]:
     """Parameters, tokens, epochs, disk and memory, with warnings for what will not fit."""
-    config, sizes, streams = plan.config, plan.sizes, plan.inputs.training
-    fill = {
-        name: mean_step_tokens(stream, config.seed, config.batch.tokens) for name, stream in streams.items()
-    }
+    config, sizes = plan.config, plan.sizes
     stages: list[dict[str, Any]] = []
-    for index, stage in enumerate(config.stages):
-        steps = len(plan.stage_steps(index))
-        tokens = {name: round(steps * share * fill[name]) for name, share in stage.shares.items()}
+    for index, (stage, planned) in enumerate(zip(config.stages, plan.stages, strict=True)):
+        steps, streams = len(planned.steps), planned.inputs.training
+        tokens = {
+            name: round(steps * share * mean_step_tokens(streams[name], config.seed, config.batch.tokens))
+            for name, share in stage.shares.items()
+        }
         stages.append(
             {
                 "kind": stage.kind,
                 "steps": steps,
                 "tokens": sum(tokens.values()),
                 "epochs": {name: count / streams[name].tokens for name, count in tokens.items()},
-                "trained_parameters": sizes.trained(stage),
+                "trained_parameters": sizes.trained(stage, planned.objective),
                 "memory_bytes": round(
-                    stage_memory(sizes, config, index, plan.context, plan.whole_tiles, world)
+                    stage_memory(sizes, config, index, plan.context, planned.objective, world)
                 ),
             }
         )
@@ -45,8 +45,16 @@ def describe(plan: Plan, world: World) -> dict[str, Any]:
         "precision": str(world.dtype).removeprefix("torch."),
         "processes": world.size,
         "parameters": {"llm": sizes.llm, "adapters": sizes.adapters, "visual": sizes.visual},
-        "data_tokens": {name: stream.tokens for name, stream in streams.items()},
-        "held_out_tokens": {name: stream.tokens for name, stream in plan.inputs.held_out.items()},
+        "data_tokens": {
+            s.inputs.keys[name]: stream.tokens
+            for s in plan.stages
+            for name, stream in s.inputs.training.items()
+        },
+        "held_out_tokens": {
+            s.inputs.keys[name]: stream.tokens
+            for s in plan.stages
+            for name, stream in s.inputs.held_out.items()
+        },
         "steps": plan.stage_ends[-1],
         "tokens": sum(stage["tokens"] for stage in stages),
         "stages": stages,
@@ -71,13 +79,15 @@ def _disk(plan: Plan) -> int:
     """At most: initial/, model/, every snapshot, and the kept checkpoints with one more being written."""
     config, sizes, every = plan.config, plan.sizes, plan.config.checkpoint.snapshot_every
     snapshots, checkpoints, llm_trained = sizes.visual, [], False
-    for index, stage in enumerate(config.stages):
-        steps, llm_trained = plan.stage_steps(index), llm_trained or stage.trains_llm
+    for stage, planned in zip(config.stages, plan.stages, strict=True):
+        steps, llm_trained = planned.steps, llm_trained or stage.trains_llm
         weights = sizes.visual + llm_trained * sizes.trainable_llm
         before_end, before_start = steps[-1] - 1, steps[0] - 1
         snapshots += weights * (1 + (before_end // every - before_start // every if every else 0))
         saves = 1 + before_end // config.checkpoint.every - before_start // config.checkpoint.every
-        checkpoints += [weights + 2 * sizes.trained(stage)] * min(saves, config.checkpoint.keep + 1)
+        checkpoints += [weights + 2 * sizes.trained(stage, planned.objective)] * min(
+            saves, config.checkpoint.keep + 1
+        )
     return 4 * (2 * sizes.llm + snapshots + sum(sorted(checkpoints)[-config.checkpoint.keep - 1 :]))
 
 

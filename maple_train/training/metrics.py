@@ -24,12 +24,7 @@ from maple_train.training.folder import METRICS, Run
 logger = logging.getLogger(__name__)
 
 _CONSOLE_SECONDS = 10
-_SHOWN = {
-    **{name: f"{name} {{:.4f}}" for name in ("loss", "loss_ce", "loss_diff", "loss_pix")},
-    **{f"val_loss_{name}": f"loss_{name} {{:.4f}}" for name in ("diff", "pix", "ce")},
-    "base_loss_ce": "(base model {:.4f})",
-    "val_loss_sft": "loss_sft {:.4f}",
-    "base_loss_sft": "(base model {:.4f})",
+_FORMATS = {
     "lr": "lr {:.2g}",
     "visual_lr": "visual_lr {:.2g}",
     "grad_norm": "grad_norm {:.3g}",
@@ -37,6 +32,17 @@ _SHOWN = {
     "mfu": "MFU {:.1%}",
     "memory_gb": "memory {:.1f} GB",
 }
+
+
+def _shown(key: str, value: Any) -> str:
+    """A metric as the console shows it, or nothing."""
+    if value is None or key == "loss_scale":
+        return ""
+    if key.startswith("base_loss"):
+        return f"(base model {value:.4f})"
+    if key.startswith(("loss", "val_")):
+        return f"{key.removeprefix('val_')} {value:.4f}"
+    return _FORMATS.get(key, "").format(value)
 
 
 def peak_memory(device: torch.device) -> float:
@@ -78,9 +84,7 @@ class MetricsLog:
             logger.warning("Step %d made no update: %s.", step, why or "its loss or gradient is not finite")
         elif show or time.monotonic() - self._shown_at >= _CONSOLE_SECONDS:
             self._shown_at = time.monotonic() if "modality" in line else -math.inf
-            figures = "  ".join(
-                text.format(line[key]) for key, text in _SHOWN.items() if line.get(key) is not None
-            )
+            figures = "  ".join(filter(None, (_shown(key, value) for key, value in line.items())))
             logger.info("step %d  %s  %s  %s", step, line["stage"], kind, figures)
         numbers = {
             f"{line['event']}/{key}": v

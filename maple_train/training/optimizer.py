@@ -1,4 +1,4 @@
-"""AdamW with two learning rates, their schedule, and the update that a non-finite step never reaches."""
+"""AdamW with two learning rates, their schedule, and the update."""
 
 import math
 from typing import Any
@@ -55,21 +55,20 @@ def make_optimizer(model: MapleModel, config: TrainConfig) -> torch.optim.AdamW:
 
 def update(
     optimizer: torch.optim.Optimizer,
+    scaler: torch.amp.GradScaler,
     rates: dict[str, float],
     clip: float,
-    loss_scale: float,
     loss_is_finite: bool,
 ) -> float:
     """Step, unless the loss or a gradient is not finite, then drop the gradients. Returns their norm."""
-    gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-    total = torch.nn.utils.get_total_norm(gradients)
-    norm = float(total.full_tensor() if isinstance(total, DTensor) else total) / loss_scale
-    if gradients and loss_is_finite and math.isfinite(norm):
-        factor = clip / max(norm, clip) / loss_scale
-        if factor != 1:
-            torch._foreach_mul_(gradients, factor)
+    scaler.unscale_(optimizer)
+    parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+    total = torch.nn.utils.clip_grad_norm_(parameters, clip)
+    norm = float(total.full_tensor() if isinstance(total, DTensor) else total)
+    if loss_is_finite and math.isfinite(norm):
         for group in optimizer.param_groups:
             group["lr"] = rates[group["rate"]]
         optimizer.step()
+    scaler.update()
     optimizer.zero_grad()
     return norm

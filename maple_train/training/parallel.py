@@ -12,8 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from maple_train.config import RuntimeConfig
+from maple_train.model.adapters import is_adapter
 from maple_train.model.backbone import llm_blocks
-from maple_train.model.maple import MapleModel, is_adapter
+from maple_train.model.maple import MapleModel
 from maple_train.training.world import World
 
 
@@ -22,21 +23,16 @@ def place(model: MapleModel, runtime: RuntimeConfig, world: World, llm_dtype: to
 
     The LLM's own matrices become `llm_dtype`, and everything else float32.
     """
-    blocks, visual_blocks, head_blocks = llm_blocks(model.llm), [], []
-    if model.has_visual:
-        visual_blocks = [*model.visual.f_mar.blocks, *model.visual.g_mar.blocks]
-        head_blocks = list(model.visual.head.blocks)
+    blocks, visual_blocks = llm_blocks(model.llm), model.objective.blocks() if model.objective else []
     if runtime.compile:
         # transformers' layers share decorators, traced anew for each kind of layer and gradient mode.
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-    for block in (*blocks, *visual_blocks, *head_blocks):
+    for block in (*blocks, *visual_blocks):
         # Replacing `forward`, rather than wrapping the block, keeps the parameters' names.
         if runtime.compile:
             block.forward = torch.compile(block.forward, dynamic=True)
         if runtime.activation_checkpointing:
-            block.forward = functools.partial(
-                checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False
-            )
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
 
     dtypes = {
         parameter: llm_dtype

@@ -1,6 +1,5 @@
 """Everything that can be known and checked before a weight is loaded."""
 
-import itertools
 import logging
 import math
 from dataclasses import dataclass
@@ -10,17 +9,20 @@ from typing import Any
 import torch
 
 from maple_core.errors import MapleError, UsageError
+from maple_data.dataset import Dataset
 from maple_data.vae import Vae
 from maple_train.config import Stage, TrainConfig
 from maple_train.config_file import check_config
-from maple_train.data.inputs import Inputs, open_inputs
+from maple_train.data.inputs import DataOpener, Inputs
 from maple_train.data.planner import mean_step_tokens
-from maple_train.model.maple import assemble
-from maple_train.model.visual import LatentSpace
+from maple_train.model.maple import MapleModel
+from maple_train.objectives.base import Objective
+from maple_train.objectives.loading import module_name, with_objective_defaults
 from maple_train.training import folder as layout
-from maple_train.training.checkpoints import Progress, read_progress
+from maple_train.training.assembly import LatentSpace, assemble, make_objective
+from maple_train.training.checkpoints import Progress, module_weights, read_progress, stored_shapes
 from maple_train.training.costs import Sizes
-from maple_train.training.folder import INITIAL, Run, Snapshot, is_run, open_run, open_snapshot
+from maple_train.training.folder import INITIAL, Snapshot, is_run, open_run, open_snapshot
 from maple_train.training.pretrained import Pretrained
 from maple_train.training.resume import check_data, check_settings, with_absolute_paths
 
@@ -31,36 +33,42 @@ _OWN_NAMES = (layout.METRICS, layout.CHECKPOINTS, layout.SNAPSHOTS, layout.SAMPL
 
 
 @dataclass(frozen=True)
+class StagePlan:
+    inputs: Inputs
+    objective: Objective | None
+    """On the meta device, for its sizes and token counts."""
+    steps: range
+
+
+@dataclass(frozen=True)
 class Plan:
     config: TrainConfig
-    """With local paths made absolute."""
+    """With local paths made absolute, and the objectives' defaults filled in."""
     given: dict[str, str | None]
+    """model.llm and model.start_from as the config spelled them."""
     checkpoint: Snapshot | None
     """The one to resume from."""
     progress: Progress
     start: Snapshot | None
     """What model.start_from names, while it is still needed."""
     source: Pretrained
-    inputs: Inputs
+    data: DataOpener
     vae: Vae | None
     space: LatentSpace | None
     context: int
     sizes: Sizes
-    stage_ends: list[int]
+    stages: list[StagePlan]
 
     @property
-    def whole_tiles(self) -> bool:
-        return self.vae is not None and not self.vae.per_cell
-
-    def stage_steps(self, index: int) -> range:
-        return range(([0, *self.stage_ends])[index] + 1, self.stage_ends[index] + 1)
+    def stage_ends(self) -> list[int]:
+        return [stage.steps[-1] for stage in self.stages]
 
 
 def make_plan(config: TrainConfig, pins: dict[str, str] | None = None) -> Plan:
-    """`pins` are hub revisions that another rank has already settled on. Nothing is written to the output."""
+    """`pins` are hub revisions that another rank has already resolved. Nothing is written to the output."""
     check_config(config)
     given = {"llm": config.model.llm, "start_from": config.model.start_from}
-    config = with_absolute_paths(config)
+    config = with_absolute_paths(with_objective_defaults(config))
     model, checkpoint = config.model, _find_checkpoint(config.output)
     progress, start = Progress(), None
     if checkpoint:
@@ -74,28 +82,73 @@ def make_plan(config: TrainConfig, pins: dict[str, str] | None = None) -> Plan:
     else:
         source = Pretrained(str(model.llm), model.trust_remote_code, model.revision)
 
-    llm = source.outline()
+    llm = source.on_meta_device()
     context = _context(config, llm.config.get_text_config())
-    inputs = open_inputs(
+    data = DataOpener(
         config, source.tokenizer(), llm.get_input_embeddings().num_embeddings, context, pins or {}
     )
     vae = space = None
-    if config.uses("image"):
-        dataset = inputs.datasets[0]
+    for dataset in first_pages(config, data)[:1]:
         vae, space = dataset.vae, LatentSpace(dataset.manifest.vae.sha256, dataset.cell, dataset.channels)
-    ends = list(itertools.accumulate(_steps(stage, config, inputs) for stage in config.stages))
-    if checkpoint:
-        check_data(checkpoint.run, inputs.fingerprints, ends, progress)
-    if start:
-        _check_start(start, config, given["llm"], space)
+    stages: list[StagePlan] = []
+    for index, stage in enumerate(config.stages):
+        with torch.device("meta"):
+            objective = space and make_objective(llm, config.for_stage(config.page_stage(index)), space, vae)
+        inputs, first = data.open(index, objective), stages[-1].steps.stop if stages else 1
+        stages.append(StagePlan(inputs, objective, range(first, first + _steps(stage, config, inputs))))
     with torch.device("meta"):
-        sizes = Sizes.of(assemble(llm, config, space, context))
-    if space and config.objective.kind == "literal":
-        logger.warning(
-            "objective.kind is literal, a control: each target is also an input, so the loss can fall by "
-            "copying, with nothing learned by the LLM."
+        shapes = assemble(llm, config, 0, context, space, vae)
+    plan = Plan(
+        config,
+        given,
+        checkpoint,
+        progress,
+        start,
+        source,
+        data,
+        vae,
+        space,
+        context,
+        Sizes.of(shapes),
+        stages,
+    )
+    _check_objectives(plan, shapes)
+    if checkpoint:
+        check_data(checkpoint.run, data.fingerprints, plan.stage_ends, progress)
+    if start:
+        _check_start(plan, start, shapes)
+    return plan
+
+
+def first_pages(config: TrainConfig, data: DataOpener) -> list[Dataset]:
+    """The datasets of the first stage that trains on pages."""
+    sources = [config.for_stage(index).data.pages for index in config.page_stages]
+    return [dataset for dataset, _ in data.datasets(sources[0])] if sources else []
+
+
+def _shapes(objective: Objective) -> dict[str, list[int]]:
+    return {name: list(tensor.shape) for name, tensor in module_weights(objective).items()}
+
+
+def _check_objectives(plan: Plan, model: MapleModel) -> None:
+    config = plan.config
+    for index in config.page_stages:
+        kind, objective = config.for_stage(index).objective.kind, plan.stages[index].objective
+        name = module_name(config, kind)
+        assert objective is not None
+        expected = (plan.checkpoint and stored_shapes(plan.checkpoint, name)) or _shapes(
+            model.objectives[name]
         )
-    return Plan(config, given, checkpoint, progress, start, source, inputs, vae, space, context, sizes, ends)
+        if _shapes(objective) != expected:
+            raise UsageError(
+                f"stages.{index}: the modules of {kind} differ in shape from those of another stage or of "
+                "the checkpoint. Stages with the same objective share its weights, so the shapes must agree."
+            )
+        if not plan.sizes.trained(config.stages[index], objective):
+            raise UsageError(f"stages.{index}: {kind} has no parameters, and this stage trains nothing else.")
+    for objective in model.objectives.values():
+        if objective.warning:
+            logger.warning("%s", objective.warning)
 
 
 def _find_checkpoint(output: Path) -> Snapshot | None:
@@ -134,23 +187,32 @@ def _steps(stage: Stage, config: TrainConfig, inputs: Inputs) -> int:
     )
 
 
-def _check_start(
-    start: Snapshot, config: TrainConfig, llm_as_given: str | None, space: LatentSpace | None
-) -> None:
-    earlier: Run = start.run
+def _check_start(plan: Plan, start: Snapshot, shapes: MapleModel) -> None:
+    config, earlier = plan.config, start.run
     was, model, problems = earlier.config.model, config.model, []
     if earlier.folder.resolve() == config.output.resolve():
         problems.append("output: is the run that model.start_from names. Choose another.")
-    if model.llm and was.llm and model.llm != was.llm and llm_as_given != earlier.given["llm"]:
+    if model.llm and was.llm and model.llm != was.llm and plan.given["llm"] != earlier.given["llm"]:
         problems.append(f"model.llm: is {model.llm}, but model.start_from trained {was.llm}. Leave it out.")
-    if space and start.has_visual:
+    if plan.space and start.has_visual:
         if model.mar != was.mar:
             problems.append(f"model.mar: must be that of model.start_from, {was.mar.model_dump()}.")
-        if (config.objective.kind == "masked") != (earlier.config.objective.kind == "masked"):
+        found = inherited_modules(config, start)
+        if not found or any(
+            stored_shapes(start, old) != _shapes(shapes.objectives[new]) for new, old in found.items()
+        ):
             problems.append(
-                f"objective.kind: the modules of model.start_from are for {earlier.config.objective.kind}."
+                f"objective.kind: the modules of model.start_from are for {earlier.config.objective.kind}, "
+                "with its options. To take over only its LLM, export it and name that folder as model.llm."
             )
-        if vars(space) != earlier.latent_space:
+        if vars(plan.space) != earlier.latent_space:
             problems.append("data.pages: was made with a different VAE from the pages of model.start_from.")
     if problems:
-        raise UsageError("\n".join(problems))
+        raise UsageError(*problems)
+
+
+def inherited_modules(config: TrainConfig, start: Snapshot) -> dict[str, str]:
+    """The objectives whose weights `start` holds: each one's name in this run, and its name there."""
+    kinds = {config.for_stage(index).objective.kind for index in config.page_stages}
+    names = {module_name(config, kind): module_name(start.run.config, kind) for kind in kinds}
+    return {new: old for new, old in names.items() if stored_shapes(start, old)}

@@ -36,7 +36,7 @@ class Pretrained:
                 f"model.llm: {self.name} holds no model weights. To start from an earlier run, use "
                 "model.start_from."
             )
-        with self._explained():
+        with self._explaining_errors():
             for weights in folder.glob("*.safetensors"):  # The header tells whether a file is whole.
                 safe_open(weights, framework="pt")
             config = AutoConfig.from_pretrained(self.name, **self._options)
@@ -45,7 +45,7 @@ class Pretrained:
         return config
 
     def tokenizer(self) -> Any:
-        with self._explained():
+        with self._explaining_errors():
             tokenizer = AutoTokenizer.from_pretrained(self.name, **self._options)
         # Given a folder with no tokenizer files, transformers makes an empty one without a word.
         if not set(tokenizer("The page", add_special_tokens=False)["input_ids"]) - set(
@@ -56,14 +56,14 @@ class Pretrained:
             )
         return tokenizer
 
-    def outline(self) -> Any:
+    def on_meta_device(self) -> Any:
         """The model on the meta device: its shapes, with no weights read."""
         config = self.config()
-        with self._explained(), torch.device("meta"):
+        with self._explaining_errors(), torch.device("meta"):
             return AutoModelForCausalLM.from_config(config, trust_remote_code=self.trust_remote_code)
 
     def load(self, dtype: torch.dtype | str = "auto", attention: str | None = None) -> Any:
-        with self._explained():
+        with self._explaining_errors():
             llm, report = AutoModelForCausalLM.from_pretrained(
                 self.name,
                 dtype=dtype,
@@ -83,7 +83,7 @@ class Pretrained:
         return {"trust_remote_code": self.trust_remote_code, "revision": self.revision}
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             with _no_progress_bars(keep=not os.path.isdir(self.name)):
                 yield

@@ -4,7 +4,7 @@ import contextlib
 import gc
 import logging
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,13 @@ from maple_core.errors import MapleError
 from maple_core.terminal import progress as progress_bar
 from maple_train.config import TrainConfig
 from maple_train.training.checkpoints import rewind
+from maple_train.training.events import Callback, StopRequest, deferred_signals
 from maple_train.training.export import write_llm
 from maple_train.training.folder import INITIAL, MODEL, Run, open_run
 from maple_train.training.forecast import describe
-from maple_train.training.loop import StopRequest, Watchers, deferred_signals, run_stage
+from maple_train.training.loop import Observers, run_stage
 from maple_train.training.metrics import MetricsLog, check_trackers, open_metrics
-from maple_train.training.plan import Plan, make_plan
+from maple_train.training.plan import Plan, first_pages, make_plan
 from maple_train.training.pretrained import save_pretrained
 from maple_train.training.stage import enter_stage
 from maple_train.training.world import World, join_world, local_world
@@ -33,11 +34,16 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Result:
+    """How far `train` got."""
+
     output: Path
+    """The run's folder."""
     step: int
     """The last step that is saved."""
     steps: int
+    """The steps of all stages together."""
     new_steps: int
+    """The steps that this call took."""
     model: Path | None
     """The exported Hugging Face folder, once every stage is done."""
     signal: int = 0
@@ -45,6 +51,7 @@ class Result:
 
     @property
     def finished(self) -> bool:
+        """Whether every stage is done and the model is exported."""
         return self.model is not None
 
 
@@ -55,26 +62,30 @@ def dry_run(config: TrainConfig) -> dict[str, Any]:
     return describe(make_plan(config), world)
 
 
-def train(config: TrainConfig) -> Result:
+def train(config: TrainConfig, callbacks: Sequence[Callback] = ()) -> Result:
     """Run or resume `config`, alone or as one of torchrun's processes.
 
     Ctrl-C and SIGTERM save a checkpoint and return a Result that is not finished.
+
+    Args:
+        config: As `load_config` returns it.
+        callbacks: Functions that are called with an `Event` at each stage, step, validation and checkpoint.
     """
     check_trackers(config.logging)
     with join_world(config.runtime) as world, contextlib.ExitStack() as stack:
-        if not world.leads:
+        if not world.is_leader:
             stack.enter_context(_quiet())
         plan = _plan_together(config, world, stack)
         run = world.on_leader(lambda: _prepare_folder(plan, world))
         first, last = plan.progress.step, plan.stage_ends[-1]
         with deferred_signals() as stop:
             if first < last:
-                _train_stages(plan, run, world, stop)
+                _train_stages(plan, run, world, callbacks, stop)
             checkpoint = world.on_leader(run.latest_checkpoint)
             step = checkpoint.step if checkpoint else 0
             if checkpoint is None or step < last:
                 return Result(run.folder, step, last, step - first, None, stop.signal)
-            if world.leads and (run.exported_step != step or not (run.folder / MODEL).is_dir()):
+            if world.is_leader and (run.exported_step != step or not (run.folder / MODEL).is_dir()):
                 write_llm(checkpoint, run.folder / MODEL)
                 run.updated(has_checkpointed=True, exported_step=step)
             world.barrier()
@@ -82,18 +93,18 @@ def train(config: TrainConfig) -> Result:
 
 
 def _plan_together(config: TrainConfig, world: World, stack: contextlib.ExitStack) -> Plan:
-    """Rank 0 goes first, so that it alone downloads, tokenises and settles the hub's revisions."""
+    """Rank 0 goes first, so that it alone downloads, tokenises and resolves hub revisions."""
     plans: list[Plan] = []
 
     def lead() -> dict[str, str]:
         output = config.output.expanduser()
         # A mistaken config must leave no folder behind, and a live run must not be read while it changes.
         if existed := output.is_dir():
-            stack.enter_context(_only_writer(output))
+            stack.enter_context(_locked(output))
         plans.append(make_plan(config))
         if not existed:
-            stack.enter_context(_only_writer(output))
-        return plans[0].inputs.pins
+            stack.enter_context(_locked(output))
+        return plans[0].data.pins
 
     pins = world.on_leader(lead)
     plan = plans[0] if plans else make_plan(config, pins)
@@ -102,7 +113,7 @@ def _plan_together(config: TrainConfig, world: World, stack: contextlib.ExitStac
 
 
 @contextlib.contextmanager
-def _only_writer(output: Path) -> Iterator[None]:
+def _locked(output: Path) -> Iterator[None]:
     output.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(output / ".lock")
     try:
@@ -128,9 +139,9 @@ def _prepare_folder(plan: Plan, world: World) -> Run:
         id=earlier.id if earlier else uuid.uuid4().hex[:12],
         given=plan.given,
         context=plan.context,
-        page_locations=[dataset.location for dataset in plan.inputs.datasets],
-        pins=plan.inputs.pins,
-        fingerprints=plan.inputs.fingerprints,
+        page_locations=[dataset.location for dataset in first_pages(config, plan.data)],
+        pins=plan.data.pins,
+        fingerprints=plan.data.fingerprints,
         latent_space=vars(plan.space) if plan.space else None,
         has_checkpointed=earlier is not None,
         exported_step=earlier.exported_step if earlier else None,
@@ -142,7 +153,7 @@ def _prepare_folder(plan: Plan, world: World) -> Run:
     if earlier:
         logger.info("Resuming %s after step %d of %d.", run.folder, plan.progress.step, plan.stage_ends[-1])
     elif llm is not None:
-        # With its own copy, a run outlives any change to the hub or to the model's folder.
+        # With its own copy, a run is unaffected by any change to the hub or to the model's folder.
         with atomic_folder(run.folder / INITIAL) as partial:
             save_pretrained(llm, plan.source.tokenizer(), partial)
     elif plan.start:
@@ -150,20 +161,26 @@ def _prepare_folder(plan: Plan, world: World) -> Run:
     return open_run(run.folder)
 
 
-def _train_stages(plan: Plan, run: Run, world: World, stop: StopRequest) -> None:
+def _train_stages(
+    plan: Plan, run: Run, world: World, callbacks: Sequence[Callback], stop: StopRequest
+) -> None:
     progress = plan.progress
-    with contextlib.ExitStack() as stack:
-        watchers = Watchers(MetricsLog(), None, stop)
-        if world.leads:
+    # Each micro-batch seeds torch's generator, so the caller's state is put back afterwards.
+    with (
+        torch.random.fork_rng([world.device] if world.device.type == "cuda" else []),
+        contextlib.ExitStack() as stack,
+    ):
+        observers = Observers(MetricsLog(), None, callbacks, stop)
+        if world.is_leader:
             metrics = stack.enter_context(open_metrics(run, progress.step + 1 if progress.step else 0))
             meter = stack.enter_context(progress_bar("Training", plan.stage_ends[-1], "steps", progress.step))
-            watchers = Watchers(metrics, meter, stop)
+            observers = Observers(metrics, meter, callbacks, stop)
         for index, end in enumerate(plan.stage_ends):
             if end <= progress.step:
                 continue
             checkpoint = world.on_leader(run.latest_checkpoint)
             try:
-                run_stage(enter_stage(plan, run, index, checkpoint, world), run, progress, watchers)
+                run_stage(enter_stage(plan, run, index, checkpoint, world), run, progress, observers)
             except torch.OutOfMemoryError:
                 raise MapleError(
                     f"The device ran out of memory in stages.{index}, after step {progress.step}. Lower "

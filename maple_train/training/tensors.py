@@ -29,7 +29,7 @@ def write_tensors(folder: Path, stem: str, tensors: Mapping[str, Tensor], world:
             files, size = [*files, []], 0
         files[-1].append(name)
         size += tensor.nbytes
-    broken = 0
+    non_finite = 0
     for first in range(0, len(files), world.size):
         mine = {}
         for rank, names in enumerate(files[first : first + world.size]):
@@ -37,7 +37,7 @@ def write_tensors(folder: Path, stem: str, tensors: Mapping[str, Tensor], world:
                 tensor = tensors[name].detach()
                 whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
                 if rank == world.rank:
-                    broken += not whole.sum().isfinite()
+                    non_finite += not whole.sum().isfinite()
                     mine[name] = whole.cpu().contiguous()
         if mine:
             try:
@@ -47,7 +47,7 @@ def write_tensors(folder: Path, stem: str, tensors: Mapping[str, Tensor], world:
                     f"{folder} cannot be written ({error}). Free some disk space and run the same command "
                     "again."
                 ) from None
-    if world.sum({"broken": broken})["broken"]:
+    if world.sum({"non_finite": non_finite})["non_finite"]:
         raise MapleError(
             "Training has diverged: some weights are no longer finite, so they were not saved. Start a run "
             "with a lower learning rate; model.start_from can begin it at this run's last checkpoint."
@@ -63,12 +63,17 @@ class StoredTensors:
     def __contains__(self, name: str) -> bool:
         return name in self._file_of
 
+    def shapes(self, prefix: str) -> dict[str, list[int]]:
+        """The shapes of the tensors of the module `prefix`, by their names within it."""
+        names = (name for name in self._file_of if name.startswith(f"{prefix}."))
+        return {name.partition(".")[2]: self._file_of[name].get_slice(name).get_shape() for name in names}
+
     @torch.no_grad()
     def read_into(self, name: str, tensor: Tensor) -> None:
         if not isinstance(tensor, DTensor):
             tensor.copy_(self._file_of[name].get_tensor(name))
             return
-        # FSDP deals out rows as torch.chunk does: equally, rounding up, until none are left.
+        # FSDP splits rows as torch.chunk does: each rank gets the rounded-up share, until none are left.
         mesh, rows = tensor.device_mesh, tensor.to_local()
         start = mesh.get_local_rank() * -(-len(tensor) // mesh.size())
         if len(rows):

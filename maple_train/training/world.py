@@ -15,11 +15,11 @@ import torch.distributed as dist
 from maple_core.errors import MapleError, UsageError
 from maple_train.config import RuntimeConfig
 
-Result = TypeVar("Result")
+Value = TypeVar("Value")
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # The others wait this long while rank 0 tokenises a corpus or downloads a model.
-_PATIENCE = datetime.timedelta(hours=48)
+_WAIT_FOR_LEADER = datetime.timedelta(hours=48)
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class World:
     """Under torchrun, a CPU process group for bookkeeping, which then never waits for a GPU."""
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         return self.rank == 0
 
     def autocast(self) -> torch.autocast:
@@ -50,12 +50,12 @@ class World:
     def barrier(self) -> None:
         self.sum({"arrived": 1})
 
-    def on_leader(self, work: Callable[[], Result]) -> Result:
+    def on_leader(self, work: Callable[[], Value]) -> Value:
         """Rank 0 does `work`, and every rank gets its result, or its MapleError."""
         if self.size == 1:
             return work()
         outcome: list[Any] = [None]
-        if self.leads:
+        if self.is_leader:
             try:
                 outcome = [work()]
             except MapleError as error:
@@ -104,10 +104,10 @@ def join_world(runtime: RuntimeConfig) -> Iterator[World]:
                 **_one_machine_options(world),
             )
         try:
-            control = dist.new_group(backend="gloo", timeout=_PATIENCE)
+            control = dist.new_group(backend="gloo", timeout=_WAIT_FOR_LEADER)
             yield World(world.device, world.dtype, world.rank, world.size, control)
         finally:
-            # After an error the others may be inside a collective, and a tidy exit would wait for them.
+            # After an error the other ranks may be inside a collective, and this call would hang.
             if owned and sys.exception() is None:
                 dist.destroy_process_group()
 

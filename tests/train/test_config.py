@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from maple_core.errors import UsageError
-from maple_core.settings import Section, read_yaml
+from maple_core.settings import read_yaml
 from maple_data.config import BuildConfig
 from maple_train.cli import app
 from maple_train.config import MAR_PRESETS, TrainConfig
@@ -110,15 +110,44 @@ def test_rates_warm_up_then_decay_and_a_warmup_stages_lr_is_the_visual_one(load)
     assert peak_rates(load(SHORTEST, "model.mar=base"), joint) == {"lr": 1e-5, "visual_lr": 1e-4}
 
 
-def test_the_manual_names_every_key():
-    manual = (ROOT / "docs" / "training.md").read_text()
-    keys = [
-        f"{name}.{key}"
-        for name, field in TrainConfig.model_fields.items()
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
-        for key in field.annotation.model_fields
-    ]
-    assert [key for key in keys if f"`{key}`" not in manual] == []
+def test_extends_merges_at_every_depth_and_text_stays_as_typed(load):
+    Path("base.yaml").write_text(SHORTEST.replace("mar: tiny", "lora: {rank: 4, alpha: 8}, revision: 1.10"))
+    model = load("extends: base.yaml\nmodel: {lora: {rank: 2}}").model
+    assert (model.lora.rank, model.lora.alpha, model.revision) == (2, 8, "1.10")
+    assert load(SHORTEST, "model.revision=2.50").model.revision == "2.50"
+
+
+def test_a_stage_inherits_the_keys_that_its_own_sections_leave_out(load):
+    config = load(
+        SHORTEST + "objective: {noise_draws: 2}\nloss: {diff: 3}",
+        "stages.0.objective.mask_ratio=0.5",
+        "stages.0.loss.pix=0",
+        "stages.1.objective.kind=next",
+        "stages.1.data.text=notes",
+    )
+    first, second = config.for_stage(0), config.for_stage(1)
+    assert (first.objective.mask_ratio, first.objective.noise_draws) == (0.5, 2)
+    assert (first.loss.diff, first.loss.pix, second.loss.pix) == (3, 0, 0.2)
+    assert (second.objective.kind, second.objective.noise_draws) == ("next", 4)
+    assert (second.data.pages, second.data.text[0].path) == (config.data.pages, "notes")
+    assert TrainConfig.model_validate(config.model_dump(mode="json")) == config
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("objective.kind=maksed", r"objective\.kind: .*'masked'.*module:Name"),
+        ("stages.0.objective.mask_ration=0.5", r"stages\.0\.objective\.mask_ration: .*'mask_ratio'"),
+        ("loss.dif=1", r"loss\.dif: unknown key.*'diff'"),
+        ("stages.1.loss.pix=-1", r"stages\.1\.loss\.pix: "),
+        ("stages.1.data.pages=[]", r"data\.pages: is required by stages\.1"),
+        ("stages.1={kind: text, steps: 1, objective: {kind: next}}", r"stages\.1\.objective: is for pages"),
+        ("optimizer.kind=sgd", r"optimizer\.kind: unknown key\. Choose from: lr, visual_lr"),
+    ],
+)
+def test_a_mistake_in_an_objective_a_loss_or_a_stages_own_section_is_named(load, override, message):
+    with pytest.raises(UsageError, match=message):
+        load(SHORTEST, override)
 
 
 @pytest.mark.parametrize(

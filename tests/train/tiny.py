@@ -12,6 +12,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from maple_data.dataset import Page, write_dataset
 from maple_data.vae import load_vae
+from maple_train.config import TrainConfig
+from maple_train.objectives.base import Setup
+from maple_train.objectives.loading import objective_class
 
 WORDS = "the a page tile cell proof lemma sum of is prime number every and we show that holds for all"
 VOCABULARY = 384
@@ -100,6 +103,13 @@ def save_dataset(folder, documents=10, pages=3, vae="page", images=False, seed=0
         made.append(Page(**vars(page) | fields | changes))
     write_dataset(made, folder, vae=vae)
     return folder
+
+
+def make_objective(channels=8, cell=16, vae=None, loss=None, **options):
+    """A built-in objective with fresh weights, for the tiny LLMs."""
+    values = settings("llm", "pages", "run", objective=options, loss=loss or {})
+    config = TrainConfig.model_validate(values)
+    return objective_class(config.objective.kind)(Setup(config, cell, channels, 32, 32, vae))
 
 
 def save_rows(path, rows):

@@ -9,7 +9,7 @@ from maple_train.analysis.differences import compare, difference, findings
 from maple_train.analysis.dynamics import least_squares
 from maple_train.analysis.geometry import nearest_tokens
 from maple_train.analysis.reconstructions import fidelity
-from maple_train.evaluation.results import Result, Score
+from maple_train.evaluation.results import ModelScores, Score
 
 
 def score(values, metric="accuracy", task="gsm8k", first=0, weight=1):
@@ -18,7 +18,9 @@ def score(values, metric="accuracy", task="gsm8k", first=0, weight=1):
 
 
 def verdict(ours, theirs):
-    arms = [Arm(name, [Result(name, None, name, scores)]) for name, scores in (("B", theirs), ("A", ours))]
+    arms = [
+        Arm(name, [ModelScores(name, None, name, scores)]) for name, scores in (("B", theirs), ("A", ours))
+    ]
     [sentence] = findings(compare(arms))
     return sentence
 
@@ -42,7 +44,7 @@ def test_lower_accuracy_is_worse():
 
 def test_beating_a_baseline_that_fell_below_the_base_model_is_not_called_a_gain():
     marks = {"base": [1] * 30, "TP": [0] * 30, "MAPLE": [1] * 30}
-    arms = [Arm(name, [Result(name, None, name, [score(values)])]) for name, values in marks.items()]
+    arms = [Arm(name, [ModelScores(name, None, name, [score(values)])]) for name, values in marks.items()]
     sentence = findings(compare(arms))[0]
     assert sentence.startswith("MAPLE is better than TP")
     assert sentence.endswith("But MAPLE shows no gain over base in accuracy (GSM8K).")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from maple_train.config import Stage
 from maple_train.data.feed import stream_of_step
 from maple_train.data.holdout import hold_out, name_hashes, validation_order
-from maple_train.data.planner import Planner, Stream, deal, one_pass
+from maple_train.data.planner import Planner, Stream, assign_to_ranks, one_pass
 from maple_train.data.text import TextPool
 from maple_train.data.token_cache import Corpus
 
@@ -92,7 +92,7 @@ def test_validation_repeats_nothing_when_there_is_little_of_it():
 @quick
 @given(lengths, st.integers(1, 9), st.integers(1, 300))
 def test_ranks_get_equally_many_micro_batches_that_hold_each_sample_once(sizes, ranks, micro_tokens):
-    hands = deal(sizes, ranks, micro_tokens)
+    hands = assign_to_ranks(sizes, ranks, micro_tokens)
     batches = [batch for hand in hands for batch in hand]
     assert len(hands) == ranks
     assert len({len(hand) for hand in hands}) == 1

@@ -8,7 +8,7 @@ from maple_train.data.sequences import Sequences
 from maple_train.model import cross_entropy
 from maple_train.model.backbone import Backbone
 from maple_train.model.cross_entropy import LogitRule, chunked_cross_entropy
-from maple_train.model.mar import Block
+from maple_train.model.mar import MarBlock
 from tests.train import tiny
 
 CPU = torch.device("cpu")
@@ -96,7 +96,7 @@ def test_the_cross_entropy_is_exact_and_never_holds_more_than_a_chunk_of_logits(
 
 
 def test_a_compiled_block_is_not_traced_again_for_new_lengths():
-    block, graphs = Block(32, 2, causal=False), []
+    block, graphs = MarBlock(32, 2, causal=False), []
     compiled = torch.compile(
         block.forward, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph
     )

@@ -164,8 +164,8 @@ def test_a_run_whose_checkpoints_were_deleted_is_not_started_over(make_config, f
 
 def test_a_checkpoint_from_a_later_release_is_refused(make_config, finished):
     record = finished / "checkpoints" / "step-00000006" / "snapshot.json"
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 2}))
-    with pytest.raises(MapleError, match=r"format version 2.*Upgrade"):
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 99}))
+    with pytest.raises(MapleError, match=r"format version 99.*Upgrade"):
         train(make_config())
 
 

@@ -13,11 +13,11 @@ from typer.testing import CliRunner
 from maple_core.errors import MapleError, UsageError
 from maple_data.dataset import convert
 from maple_train.cli import app
-from maple_train.data.feed import Feed
 from maple_train.evaluation.models import find_models
 from maple_train.training.folder import open_run
 from maple_train.training.plan import make_plan
 from maple_train.training.run import dry_run, train
+from maple_train.training.stage import make_feed
 from tests.diffusers_models import save_tiny_vae
 from tests.train import runs, tiny
 
@@ -74,7 +74,7 @@ def test_plain_transformers_loads_the_model_and_gives_the_trainers_loss(
     config = make_config(model=model, objective={"kind": objective}, optimizer={"lr": 0.02})
     result = train(config)
     llm, tokenizer = (kind.from_pretrained(result.model) for kind in (AutoModelForCausalLM, AutoTokenizer))
-    (batch,) = (micro.batch for micro in Feed(config, make_plan(config).inputs).validation("text"))
+    (batch,) = (micro.batch for micro in make_feed(make_plan(config), 0).validation("text"))
     logits = torch.cat([llm(ids[None]).logits[0] for ids in batch.ids.split(batch.sequences.lengths)])
 
     last = runs.lines(result.output, "validation")[-1]
@@ -226,7 +226,7 @@ def test_a_diffusers_vae_decodes_only_two_tiles_a_step_for_the_pixel_loss(make_c
     pages = tiny.save_dataset(tmp_path / "pages", documents=1, pages=3, vae=tmp_path / "vae", images=True)
     config = make_config(data={"pages": pages}, stages=[stage("warmup", 1)], validation={"fraction": 0})
     plan = make_plan(config)
-    (step,) = Feed(config, plan.inputs, plan.whole_tiles).steps(config.stages[0], range(1, 2), {})
+    (step,) = make_feed(plan, 0).steps(config.stages[0], range(1, 2), {})
     targets = step.micro_batches[0].batch.pixel_targets
     assert sum(len((page.pos_2d // 8).unique(dim=0)) for page in targets) == 2
     assert runs.lines(train(config).output)[0]["loss_pix"] > 0

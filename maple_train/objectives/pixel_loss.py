@@ -1,14 +1,16 @@
-"""Which cells the pixel loss decodes, and what it compares them with."""
+"""L_pix: which cells are decoded, and their squared error against the page."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from maple_data.dataset import Page
+from maple_data.vae import Vae
+from maple_train.data.pages import Segment
 
 
 @dataclass(frozen=True)
@@ -25,10 +27,31 @@ class PixelTargets:
     """uint8 [S, 3, cell, cell], where the dataset keeps them."""
 
 
-def page_pixel_targets(
-    page: Page, cells: NDArray[np.int64], position: NDArray[np.int64], hidden: NDArray[np.bool_], cell: int
+def pixel_error(vae: Vae, estimated: Tensor, true: Tensor, page: PixelTargets) -> Tensor:
+    """The mean squared error of each scored cell, summed. `estimated` and `true` are the batch's latents."""
+
+    def decode(latents: Tensor) -> Tensor:
+        cells = vae.decode_cells(latents.index_select(0, page.cells), page.pos_2d, page.background)
+        return cells.index_select(0, page.scored).float()
+
+    with torch.no_grad():
+        target = decode(true) if page.pixels is None else page.pixels / 127.5 - 1
+    return F.mse_loss(decode(estimated), target, reduction="sum") / target[0].numel()
+
+
+def choose_pixel_targets(
+    segment: Segment,
+    is_target: NDArray[np.bool_],
+    tiles: int | None,
+    whole_tiles: bool,
+    cell: int,
+    offset: int,
 ) -> PixelTargets:
-    pixels = None
+    """The targets in `tiles` random tiles, or in all. `offset` cells precede the segment in its batch."""
+    page, pixels = segment.page, None
+    chosen = np.isin(segment.tiles, segment.random.permutation(np.unique(segment.tiles[is_target]))[:tiles])
+    decoded = np.flatnonzero(chosen if whole_tiles else chosen & is_target)
+    position, hidden = page.pos_2d[segment.cells[decoded]].astype(np.int64), is_target[decoded]
     if (image := page.image) is not None:
         # Stored pixels end at the page's edge. Cells that cross it repeat its last row or column.
         height, width, _ = image.shape
@@ -37,7 +60,7 @@ def page_pixel_targets(
         patches = padded.reshape(rows, cell, columns, cell, 3)[position[hidden, 0], :, position[hidden, 1]]
         pixels = torch.from_numpy(patches).permute(0, 3, 1, 2)
     return PixelTargets(
-        cells=torch.from_numpy(cells),
+        cells=torch.from_numpy(offset + decoded),
         pos_2d=torch.from_numpy(position),
         background=torch.from_numpy(page.background.copy()),
         scored=torch.from_numpy(np.flatnonzero(hidden)),
@@ -46,7 +69,7 @@ def page_pixel_targets(
 
 
 def in_one_call(pages: Sequence[PixelTargets]) -> tuple[PixelTargets, ...]:
-    """Cells that decode alone need no page round them. Those with pixels stay apart from those without."""
+    """Merge pages, for a VAE that decodes each cell alone. Pages with and without pixels stay apart."""
     merged = []
     for has_pixels in (False, True):
         if group := [page for page in pages if (page.pixels is not None) == has_pixels]:

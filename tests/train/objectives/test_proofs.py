@@ -6,13 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from maple_train.config import MarShape, Objective
-from maple_train.data.page_layout import Segment, pack_pages, split_page, tile_of_cells
+from maple_train.data.pages import Segment, tile_of_cells
 from maple_train.data.sequences import Groups, Sequences
 from maple_train.model.diffusion import denoise, sample
 from maple_train.model.maple import MapleModel
-from maple_train.model.objectives import conditions, hypothesize, page_to_latents
-from maple_train.model.visual import LatentSpace, VisualModules
+from maple_train.objectives.diffusion import hypothesize, page_to_latents
 from tests.train import tiny
 
 CHANNELS = 4
@@ -21,9 +19,9 @@ CPU = torch.device("cpu")
 
 def make_model(kind="masked", family="llama", attention=None, scramble=True, channels=CHANNELS, **objective):
     llm = tiny.make_llm(family, attention)
-    visual = VisualModules(MarShape(**tiny.MAR), LatentSpace("", 16, channels), kind != "masked", 32, 32)
-    visual.calibrate(torch.zeros(channels), torch.ones(channels), 0.02)
-    model = MapleModel(llm, visual, Objective(kind=kind, **objective), 1024)
+    visual = tiny.make_objective(channels, kind=kind, loss={"pix": 0}, **objective)
+    visual.calibrate(np.zeros(channels), np.ones(channels), 0.02)
+    model = MapleModel(llm, {"visual": visual}, "visual", 1024)
     if scramble:  # Weights that start at zero would hide a leak.
         with torch.no_grad():
             for parameter in model.parameters():
@@ -37,11 +35,16 @@ def page(seed, cells=14):
 
 
 def pack(model, pages, seeds=None):
-    segments = []
-    for seed, one in zip(seeds or range(len(pages)), pages, strict=True):
-        (span,) = split_page(0, np.bincount(tile_of_cells(one, 16)), model.objective, 1024)
-        segments.append(Segment(one, span, np.random.default_rng(seed), pixel_tiles=0))
-    return pack_pages(segments, model.objective, 16)
+    return model.objective.lay_out(
+        [
+            Segment(one, one.pos_1d, tile_of_cells(one, 16), np.random.default_rng(seed))
+            for seed, one in zip(seeds or range(len(pages)), pages, strict=True)
+        ]
+    )
+
+
+def conditions(model, batch):
+    return model.objective.conditions(model, batch)
 
 
 def influence(model, batch):
@@ -57,7 +60,7 @@ def permitted(model, batch, pages):
     owner = torch.cat([torch.full((len(one.latents),), number) for number, one in enumerate(pages)])
     cell, target = torch.arange(len(owner)), batch.predicted[:, None]
     rule = {"masked": ~torch.isin(cell, target), "next": cell < target, "literal": cell <= target}
-    return (owner == owner[target]) & rule[model.objective.kind]
+    return (owner == owner[target]) & rule[model.objective.options.kind]
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2"])
