@@ -152,7 +152,7 @@ class LossWeights(Section):
     """Any other key weights a loss of your own objective."""
 
     model_config = ConfigDict(extra="allow")
-    __pydantic_extra__: dict[str, NonNegative]
+    __pydantic_extra__: dict[str, NonNegative] = Field(init=False)
     text: NonNegative = 1.0
     """Weight of the cross-entropy on text."""
     diff: NonNegative = 1.0

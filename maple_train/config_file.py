@@ -99,8 +99,10 @@ def _conflicts(values: dict[str, Any]) -> Iterator[str]:
     has_plugin = any(":" in str(_mapping(scope.get("objective")).get("kind")) for scope in scopes.values())
     for prefix, scope in scopes.items():
         if TEXT_LAYER in _paths(scope.get("data"), "text") and not scope["data"].get("pages"):
-            yield (f"{prefix}data.text: 'pages' means the text layer of data.pages, which is not set. "
- "For a folder of that name, write ./pages.")
+            yield (
+                f"{prefix}data.text: 'pages' means the text layer of data.pages, which is not set. "
+                "For a folder of that name, write ./pages."
+            )
         for name in _mapping(scope.get("loss")):
             if not has_plugin and name not in losses:
                 yield f"{prefix}loss.{name}: unknown key. {nearest(str(name), losses)}"

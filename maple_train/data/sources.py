@@ -15,7 +15,6 @@ from maple_core.textfiles import content_suffix, read_lines, read_rows
 from maple_train.config import TextSource
 from maple_train.config_file import DOCUMENT_SUFFIXES, TEXT_SUFFIXES, is_hub_dataset
 
-Record = Row  # The old name, until token_cache.py drops it.
 _PIECE_CHARACTERS = 2**18
 
 

@@ -93,7 +93,8 @@ def make_plan(config: TrainConfig, pins: dict[str, str] | None = None) -> Plan:
     stages: list[StagePlan] = []
     for index, stage in enumerate(config.stages):
         with torch.device("meta"):
-            objective = space and make_objective(llm, config.for_stage(config.page_stage(index)), space, vae)
+            own = config.for_stage(config.page_stage(index)) if space else config
+            objective = make_objective(llm, own, space, vae) if space else None
         inputs, first = data.open(index, objective), stages[-1].steps.stop if stages else 1
         stages.append(StagePlan(inputs, objective, range(first, first + _steps(stage, config, inputs))))
     with torch.device("meta"):
