@@ -73,9 +73,9 @@ def make(location: str, pages: int) -> None:
         for n in range(pages // SHARD_PAGES)
     ]
     store = open_store(location)
-    encoded = tables.encode_tables(tables.file_batches(files), ledger(files), shards)
-    written = Tables(**{kind: store.write(name, data) for kind, name, data in encoded})
     manifest = new_manifest("zarr", VaeRecord(kind="none", sha256="", cell=16, channels=64), Settings())
+    encoded = tables.encode_tables(manifest, tables.file_batches(files), ledger(files), shards)
+    written = Tables(**{kind: store.write(name, data) for kind, name, data in encoded})
     store.write(MANIFEST, manifest.changed(tables=written, summary=Summary(written=pages)).to_bytes())
 
 

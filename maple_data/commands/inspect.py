@@ -28,10 +28,11 @@ def listed(lines: list[str], rest: str = "--json lists all") -> list[str]:
 
 def describe(summary: dict[str, Any]) -> list[str]:
     """A dataset's summary as lines for a person."""
-    vae = summary["vae"]
+    vae, latents = summary["vae"], "rounded" if summary["latent_step"] else "lossless"
     lines = [
         f"Dataset  {summary['location']} ({summary['format']}, {byte_size(summary['bytes'])})",
         f"VAE      {vae['hub'] or vae['kind']}, {vae['channels']} values for each {vae['cell']} px cell",
+        f"Format   version {summary['format_version']}, with {latents} latents",
         f"Files    {summary['files']:,}, of which {len(summary['failed_files']):,} could not be read",
         "Pages    {pages:,}: {written:,} written, {filtered:,} filtered, {failed:,} failed".format(**summary),
         f"Tokens   {summary['tokens']:,}",
@@ -42,6 +43,9 @@ def describe(summary: dict[str, Any]) -> list[str]:
         unchecked = ", so they are unchecked for contamination" if summary["unchecked"] else ""
         textless = counted(summary["textless"], "written page has", "written pages have")
         lines.append(f"{textless} no text layer{unchecked}.")
+    if summary["unreadable_text"]:
+        unreadable = counted(summary["unreadable_text"], "written page has", "written pages have")
+        lines.append(f"{unreadable} text with no Unicode mapping, which was left out.")
     if summary["pending"]:
         lines.append(f"Not built yet: {counted(summary['pending'], 'page')}. Build again with no --limit.")
     if failed := summary["failed_files"]:
@@ -79,14 +83,18 @@ def convert(
     dataset: DatasetArgument,
     out: Annotated[str, typer.Argument(metavar="OUT", help="A new folder or fsspec URL.")],
     format: Annotated[FormatChoice | None, typer.Option(help="Default: the other one.")] = None,
+    round_latents: Annotated[
+        bool,
+        typer.Option("--round-latents", help="Round lossless latents as build does: under 40% of the size."),
+    ] = False,
     json: JsonFlag = False,
 ) -> None:
-    """Copy a dataset into the zarr or the Hugging Face format, losslessly."""
+    """Copy a dataset into zarr or Hugging Face shards and the newest format version, losslessly."""
     with command(json, extra="data") as output:
         from maple_data.dataset import Dataset, convert
 
         target = format or ("hf" if Dataset(dataset).manifest.format == "zarr" else "zarr")
-        convert(dataset, out, "hf" if target == "hf" else "zarr")
+        convert(dataset, out, "hf" if target == "hf" else "zarr", round_latents=round_latents)
         summary = Dataset(out).summary()
         output.result(summary, describe(summary))
 

@@ -25,6 +25,7 @@ class Page:
     size: tuple[int, int]
     """Width and height in pixels as rendered, at the grid's top left."""
     text: str
+    """The PDF's text layer."""
     source: str
     """The PDF's path, relative to the input."""
     number: int
@@ -34,6 +35,14 @@ class Page:
     png: bytes | None = None
     """The rendered page, in datasets built with `--images`."""
     metadata: dict[str, Any] = field(default_factory=dict)
+    """The document's columns from `--metadata`."""
+    word_boxes: NDArray[np.int32] = field(default_factory=lambda: np.zeros((0, 4), np.int32))
+    """[N, 4], x0, y0, x1 and y1 of each word in the rendered page's pixels, in reading order.
+
+    Empty for a page that has no text, or was built in format version 1.
+    """
+    word_spans: NDArray[np.int32] = field(default_factory=lambda: np.zeros((0, 2), np.int32))
+    """[N, 2], start and end of each word, which is `text[start:end]`."""
 
     @property
     def pos_1d(self) -> NDArray[np.int64]:
@@ -65,6 +74,8 @@ def page_checksum(page: Page) -> int:
     for array, dtype in ((page.latents, "<f2"), (page.pos_2d, "<i2"), (page.background, "u1")):
         digest.update(np.ascontiguousarray(array, dtype).data)
     digest.update(page.png or b"")
+    for words in (page.word_boxes, page.word_spans):  # With no words, the hash is that of format version 1.
+        digest.update(np.asarray(words, "<i4").tobytes())
     return digest.intdigest()
 
 
@@ -78,7 +89,7 @@ def collate(pages: Sequence[Page]) -> dict[str, Any]:
 
     Tensors: `latents` float16 [B, L, D]; `pos_1d` [B, L]; `pos_2d` [B, L, 2]; `mask` bool [B, L], true at
     real cells; `lengths` [B]; `grid` and `size` [B, 2]; `number` [B].
-    Lists: `background` (tensors), `text`, `source` and `doc_id`.
+    Lists: `background`, `word_boxes` and `word_spans` (tensors), `text`, `source` and `doc_id`.
     """
     import torch
     from torch.nn.utils.rnn import pad_sequence
@@ -89,7 +100,8 @@ def collate(pages: Sequence[Page]) -> dict[str, Any]:
     }
     batch["lengths"] = torch.tensor([len(page.latents) for page in pages])
     batch["mask"] = torch.arange(batch["latents"].shape[1]) < batch["lengths"][:, None]
-    batch["background"] = [torch.tensor(page.background) for page in pages]
+    for name in ("background", "word_boxes", "word_spans"):
+        batch[name] = [torch.tensor(getattr(page, name)) for page in pages]
     for name in ("grid", "size", "number"):
         batch[name] = torch.tensor([getattr(page, name) for page in pages])
     for name in ("text", "source", "doc_id"):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import json
 import operator
 import os
 from collections.abc import Iterator
@@ -16,7 +18,7 @@ from numpy.typing import NDArray
 
 from maple_data.dataset.errors import DamagedDataset, DatasetError
 from maple_data.dataset.format.manifest import read_published
-from maple_data.dataset.format.shards import REPAIR, ShardReader, ShardRows, with_labels
+from maple_data.dataset.format.shards import REPAIR, ShardReader, ShardRows
 from maple_data.dataset.format.stored_vae import load_stored_vae
 from maple_data.dataset.format.tables import FAILED, FILES, PRIMARY, SHARDS, FileRecord, Shard, scan_table
 from maple_data.dataset.index import PageIndex
@@ -89,8 +91,9 @@ class Dataset:
             if page_checksum(page) != self.index.checksum[at]:
                 raise ValueError("a page's checksum does not match")
             self._check_text(page.text, at)
-        (document,) = self._documents.slice(self.index.files[self.index.doc[at]], 1).to_pylist()
-        return with_labels(page, FileRecord(pages=0, **document))
+        document = self.index.files[self.index.doc[at]]
+        source, metadata = (self._documents[name][document].as_py() for name in ("source", "metadata"))
+        return dataclasses.replace(page, source=source, metadata=json.loads(metadata))
 
     def text(self, position: int) -> str:
         """A page's text layer, without reading its latents."""
@@ -118,6 +121,8 @@ class Dataset:
         return {
             "location": self.location,
             "format": manifest.format,
+            "format_version": manifest.format_version,
+            "latent_step": manifest.latent_step,
             **manifest.summary.model_dump(),
             "failed_files": [
                 row for b in failed for row in b.select(["source", "reason", "detail"]).to_pylist()

@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -10,7 +11,7 @@ import xxhash
 from maple_data.dataset.errors import DatasetError
 from maple_data.dataset.format.fields import COLUMN_NAMES
 from maple_data.dataset.format.manifest import Format, Manifest, Settings, new_manifest
-from maple_data.dataset.format.shards import file_record, write_shard, written_row
+from maple_data.dataset.format.shards import as_stored, file_record, write_shard, written_row
 from maple_data.dataset.format.stored_vae import store_vae
 from maple_data.dataset.format.tables import MAX_SHARD_PAGES, FileRecord, choose_primaries
 from maple_data.dataset.page import Page
@@ -24,18 +25,21 @@ def write_dataset(
     vae: str | os.PathLike[str] = "page",
     format: Format = "zarr",
     shard_pages: int = 256,
+    *,
+    lossless: bool = True,
 ) -> None:
     """Write a new dataset of `pages`, whose latents come from `vae`. No page is filtered or deduplicated.
 
     Pages with one `doc_id` must have one `source` and `metadata`. A page that breaks the format raises
-    `DatasetError`, and `out` can then be written again.
+    `DatasetError`, and `out` can then be written again. With `lossless=False` a page VAE's latents are
+    rounded, as `build` rounds them, and take under 40% of the space.
     """
     if not 1 <= shard_pages <= MAX_SHARD_PAGES:
         raise DatasetError(f"shard_pages must be from 1 to {MAX_SHARD_PAGES:,}, not {shard_pages}.")
     found, model = locate_vae(os.fspath(vae)), load_vae(os.fspath(vae))
     remaining = iter(pages)
     group = list(itertools.islice(remaining, shard_pages))
-    settings = Settings(images=bool(group) and group[0].png is not None, deduplicate=False)
+    settings = Settings(images=bool(group) and group[0].png is not None, deduplicate=False, lossless=lossless)
     with open_transaction(out, must_be_new=True) as transaction:
         record = store_vae(transaction.store, found, model.cell, model.channels)
         transaction.create(new_manifest(format, record, settings), resumable=False)
@@ -49,6 +53,7 @@ def write_dataset(
                 _check(page, transaction.manifest, earlier, repeated=page_id in seen)
                 seen.add(page_id)
                 files[page.doc_id] = file if file.pages > earlier.pages else earlier
+            group = [as_stored(page, transaction.manifest) for page in group]
             shard = write_shard(transaction.store, transaction.manifest, group)
             rows = [written_row(page, ids[n], model.cell, shard.name, n) for n, page in enumerate(group)]
             transaction.commit_pages(rows, shard)
@@ -76,7 +81,19 @@ def _check(page: Page, manifest: Manifest, document: FileRecord, repeated: bool)
         f"has the doc_id of {document.source}": page.source != document.source,
         "has other metadata than the rest of its document": file_record(page).metadata != document.metadata,
         f"has metadata named like a Parquet column: {reserved}": reserved and manifest.format == "hf",
-    }
+    } | _word_faults(page)
     for fault, found in faults.items():
         if found:
             raise DatasetError(f"Page {page.number} of {page.source} {fault}.")
+
+
+def _word_faults(page: Page) -> dict[str, Any]:
+    boxes, spans = np.asarray(page.word_boxes), np.asarray(page.word_spans)
+    whole = all(np.issubdtype(array.dtype, np.integer) for array in (boxes, spans))
+    if not whole or boxes.shape[1:] != (4,) or spans.shape != (len(boxes), 2):
+        return {"needs integer word_boxes of shape [N, 4] and word_spans of shape [N, 2]": True}
+    first, last, (start, end) = boxes[:, :2], boxes[:, 2:], spans.T
+    return {
+        "has a word box outside its size": ((first < 0) | (last < first) | (last > page.size)).any(),
+        "has a word span outside its text": ((start < 0) | (end < start) | (end > len(page.text))).any(),
+    }

@@ -52,6 +52,7 @@ def card_text(manifest: Manifest, hub_name: str | None = None) -> str:
         "VAE": f"{vae.kind}, {vae.channels} values for each {vae.cell} px cell, "
         + (f"from `{vae.hub}`" if vae.hub else "in `vae/`")
         + f", SHA-256 `{vae.sha256[:12]}`",
+        "Latents": f"rounded to multiples of {step}" if (step := manifest.latent_step) else "not rounded",
         "Settings": ", ".join(f"`{key}: {value}`" for key, value in manifest.settings),
         "Fingerprint": f"`{manifest.fingerprint[:16]}`",
     }

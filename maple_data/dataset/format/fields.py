@@ -25,6 +25,9 @@ class Field:
     """Names the offsets that divide the zarr array into pages. None for a group attribute."""
     derived: bool = False
     """Stored only for other libraries: our reader gets it elsewhere."""
+    compressible: bool = True
+    since: int = 1
+    """The first format version that has it."""
 
     def value(self, page: Page) -> Any:
         """The page's value: text, bytes, a number, or an array of the stored type."""
@@ -42,11 +45,19 @@ FIELDS = (
     Field("text", pa.string(), "the PDF's text layer, which loses mathematics", "text"),
     Field("grid", _INTS, "rows and columns of cells in the padded page"),
     Field("size", _INTS, "width and height of the page in pixels"),
-    Field("latents", pa.list_(pa.float16()), "float16, flat: reshape to [cells, -1]", "cells"),
+    Field(
+        "latents",
+        pa.list_(pa.float16()),
+        "float16, flat: reshape to [cells, -1]",
+        "cells",
+        compressible=False,
+    ),
     Field("pos_1d", _SHORTS, "0, 1, ... for the cells, in raster order", "cells", derived=True),
     Field("pos_2d", pa.list_(_SHORTS), "row and column of each cell", "cells"),
     Field("background", pa.list_(pa.uint8()), "dropped cells' colours: reshape to [*grid, 3]", "background"),
-    Field("image", IMAGE, "the rendered page, lossless", "image"),
+    Field("image", IMAGE, "the rendered page, lossless", "image", compressible=False),
+    Field("word_boxes", pa.list_(_INTS), "x0, y0, x1, y1 of each word, in pixels", "words", since=2),
+    Field("word_spans", pa.list_(_INTS), "start and end of each word in `text`", "words", since=2),
 )
 COLUMN_NAMES = tuple(field.name for field in FIELDS)
 """Names that a metadata column cannot have."""
@@ -54,7 +65,8 @@ COLUMN_NAMES = tuple(field.name for field in FIELDS)
 
 def stored_fields(manifest: Manifest) -> list[Field]:
     """The fields that this dataset's shards hold."""
-    return [field for field in FIELDS if field.type != IMAGE or manifest.settings.images]
+    fields = (field for field in FIELDS if field.since <= manifest.format_version)
+    return [field for field in fields if field.type != IMAGE or manifest.settings.images]
 
 
 def page_from_values(values: dict[str, Any]) -> Page:
@@ -63,11 +75,13 @@ def page_from_values(values: dict[str, Any]) -> Page:
     return Page(
         latents=values["latents"].reshape(len(pos_2d), -1),
         pos_2d=pos_2d,
-        background=values["background"].reshape(*values["grid"], 3),
+        background=values["background"].astype(np.uint8, copy=False).reshape(*values["grid"], 3),
         size=(int(values["size"][0]), int(values["size"][1])),
         text=values["text"],
         source="",
         number=values["number"],
         doc_id=values["doc_id"],
         png=values.get("image"),
+        word_boxes=np.asarray(values.get("word_boxes", ()), np.int32).reshape(-1, 4),
+        word_spans=np.asarray(values.get("word_spans", ()), np.int32).reshape(-1, 2),
     )

@@ -9,10 +9,12 @@ from typing import Any, Literal, Self
 import pydantic
 
 from maple_data.dataset.errors import DamagedDataset, DatasetError
+from maple_data.dataset.format.rounding import LATENT_STEP
 from maple_data.dataset.layout import MANIFEST
 from maple_data.dataset.storage import Store, StoredFile
+from maple_data.vae.locate import PAGE_KIND
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _KIND = "maple-pages"
 
 Format = Literal["zarr", "hf"]
@@ -40,6 +42,8 @@ class Settings(_Record, frozen=True):
     deduplicate: bool = True
     decontaminate: str | None = None
     """The digest of the benchmark questions."""
+    lossless: bool = False
+    """Whether a page VAE's latents keep their full precision. Always so in format version 1."""
 
 
 class VaeRecord(_Record, frozen=True):
@@ -67,6 +71,8 @@ class Summary(_Record, frozen=True):
     """Pages of known files that no build has processed yet. They are not counted in `pages`."""
     textless: int = 0
     """Written pages with no text layer."""
+    unreadable_text: int = 0
+    """Written pages where some text has no Unicode mapping, and was left out."""
     bytes: int = 0
 
 
@@ -77,24 +83,37 @@ class Tables(_Record, frozen=True):
 
 
 class Manifest(_Record, frozen=True):
+    format_version: int
     format: Format
     vae: VaeRecord
     settings: Settings
     journal: str
     """Names the folder of receipts that are not yet published."""
+    latent_step: float | None = None
+    """What the latents are rounded to multiples of, if they are."""
     metadata_columns: dict[str, ColumnType] = {}
+    page_columns: dict[str, str] = {}
+    """The ledger's further columns, with their Arrow types. Every writer keeps them."""
     tables: Tables | None = None
     """None until the first build ends."""
     summary: Summary = Summary()
     fingerprint: str = ""
 
     def to_bytes(self) -> bytes:
-        content = {"kind": _KIND, "format_version": FORMAT_VERSION, **self.model_dump(mode="json")}
+        content = {"kind": _KIND, **self.model_dump(mode="json")}
         return (json.dumps({**content, "checksum": _checksum(content)}, indent=2) + "\n").encode()
 
 
 def new_manifest(format: Format, vae: VaeRecord, settings: Settings) -> Manifest:
-    return Manifest(format=format, vae=vae, settings=settings, journal=secrets.token_hex(8))
+    """Only a page VAE's latents are rounded: no step is known to be safe for other VAEs' scales."""
+    return Manifest(
+        format_version=FORMAT_VERSION,
+        format=format,
+        vae=vae,
+        settings=settings,
+        journal=secrets.token_hex(8),
+        latent_step=LATENT_STEP if vae.kind == PAGE_KIND and not settings.lossless else None,
+    )
 
 
 def column_types(rows: Iterable[Mapping[str, Any]]) -> dict[str, ColumnType]:
@@ -120,13 +139,15 @@ def parse_manifest(data: bytes, location: str) -> Manifest:
         ) from None
     if not isinstance(content, dict) or content.get("kind") != _KIND:
         raise DatasetError(f"{location} is not a MAPLE dataset: its {MANIFEST} belongs to something else.")
-    if content.get("format_version") != FORMAT_VERSION:
+    if content.get("format_version") not in range(1, FORMAT_VERSION + 1):
         raise DatasetError(
             f"{location} has format version {content.get('format_version')}, and this release reads "
-            f"version {FORMAT_VERSION}. Upgrade maple-pretrain."
+            f"versions up to {FORMAT_VERSION}. Upgrade maple-pretrain."
         )
     if content.pop("checksum", None) != _checksum(content):
         raise DamagedDataset(f"{location}/{MANIFEST} was edited or damaged. Restore it from a copy.")
+    if content["format_version"] == 1:
+        content["settings"]["lossless"] = True
     return Manifest.model_validate(content)
 
 

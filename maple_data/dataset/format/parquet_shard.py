@@ -1,6 +1,7 @@
 """A shard as one Parquet file, which plain `datasets.load_dataset` reads."""
 
 import json
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +9,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from maple_data.dataset.errors import DatasetError
 from maple_data.dataset.format.fields import IMAGE, Field, stored_fields
 from maple_data.dataset.format.manifest import Manifest
+from maple_data.dataset.format.parquet_values import decode_values
 from maple_data.dataset.page import Page
 from maple_data.dataset.storage import Store
+
+_ASCENDING = ("pos_1d", "word_spans")
+"""Columns that are stored as differences."""
 
 
 def encode_parquet(pages: Sequence[Page], manifest: Manifest) -> bytes:
@@ -21,18 +27,25 @@ def encode_parquet(pages: Sequence[Page], manifest: Manifest) -> bytes:
     """
     fields = stored_fields(manifest)
     metadata = {name: pa.type_for_alias(kind) for name, kind in sorted(manifest.metadata_columns.items())}
+    if taken := [field.name for field in fields if field.name in metadata]:
+        raise DatasetError(f"Parquet shards need the column '{taken[0]}', so metadata cannot have that name.")
     schema = pa.schema({field.name: field.type for field in fields} | metadata)
     if manifest.settings.images:
         features = {"info": {"features": {"image": {"_type": "Image"}}}}
         schema = schema.with_metadata({"huggingface": json.dumps(features)})
     sink = pa.BufferOutputStream()
-    positions = ["pos_1d.list.element", "pos_2d.list.element.list.element"]
+    leaves = {field.name: _leaf_path(field) for field in fields}
+    dictionaries = [leaves["latents"]] if manifest.latent_step else []
+    compressed = [leaves[field.name] for field in fields if field.offsets and field.compressible]
     with pq.ParquetWriter(
         sink,
         schema,
-        # Latents and PNGs do not compress.
-        compression=dict.fromkeys(["text", "background.list.element", *positions], "zstd"),
-        use_dictionary=False,
+        compression=dict.fromkeys(compressed + dictionaries, "zstd"),
+        use_dictionary=dictionaries,
+        column_encoding={leaves[name]: "DELTA_BINARY_PACKED" for name in _ASCENDING if name in leaves},
+        # decode_values expects one data page of this version, which also compresses the lists' structure.
+        data_page_version="1.0",
+        data_page_size=2**30,
         write_statistics=False,
         write_page_index=True,
         write_page_checksum=True,
@@ -42,6 +55,14 @@ def encode_parquet(pages: Sequence[Page], manifest: Manifest) -> bytes:
             values = [field.value(page) for field in fields] + [page.metadata.get(name) for name in metadata]
             writer.write_batch(pa.record_batch(list(map(_to_arrow, values, schema.types)), schema))
     return bytes(sink.getvalue())
+
+
+def _leaf_path(field: Field) -> str:
+    """Parquet's name for the column that holds the field's innermost values."""
+    path, kind = field.name, field.type
+    while pa.types.is_list(kind):
+        path, kind = f"{path}.list.element", kind.value_type
+    return path
 
 
 def _to_arrow(value: Any, kind: pa.DataType) -> pa.Array:
@@ -69,16 +90,31 @@ def _from_arrow(column: pa.Array) -> Any:
 
 
 class ParquetShard:
-    def __init__(self, store: Store, name: str) -> None:
-        self._store, self._name = store, name
+    def __init__(self, store: Store, name: str, format_version: int) -> None:
+        self._store, self._name, self._local = store, name, None
         with store.open(name) as file:
             self._footer = pq.read_metadata(file)
+        self._number_lists = {
+            column.path.partition(".")[0]: n
+            for n, column in enumerate(self._footer.schema)
+            if format_version > 1 and column.max_repetition_level and not column.path.startswith(_ASCENDING)
+        }
+        if path := store.local_path(name):
+            # Arrow reads at given offsets, so processes can share this open file after a fork.
+            self._file = pa.OSFile(os.fsencode(path))
+            self._local = pq.ParquetFile(self._file, metadata=self._footer, pre_buffer=False)
 
     def read(self, row: int, fields: Sequence[Field]) -> dict[str, Any]:
         """One page's values, by field name."""
-        # Opened for each read: a file position shared across a fork would be a race.
-        with self._store.open(self._name) as file:
-            remote = self._store.local_path(self._name) is None
-            reader = pq.ParquetFile(file, metadata=self._footer, pre_buffer=remote)
-            table = reader.read_row_group(row, [field.name for field in fields], use_threads=False)
-        return {field.name: _from_arrow(table[field.name].chunk(0)) for field in fields}
+        values: dict[str, Any] = {field.name: None for field in fields}
+        if self._local is None:
+            with self._store.open(self._name) as file:  # Each time: a connection cannot cross a fork.
+                remote = pq.ParquetFile(file, metadata=self._footer, pre_buffer=True)
+                table = remote.read_row_group(row, list(values), use_threads=False)
+        else:
+            group = self._footer.row_group(row)
+            for name in values.keys() & self._number_lists:
+                values[name] = decode_values(self._file, group.column(self._number_lists[name]))
+            rest = [name for name, value in values.items() if value is None]
+            table = self._local.read_row_group(row, rest, use_threads=False)
+        return values | {name: _from_arrow(table[name].chunk(0)) for name in table.column_names}

@@ -15,6 +15,7 @@ from maple_data.dataset.errors import DamagedDataset, DatasetError
 from maple_data.dataset.format.fields import page_from_values, stored_fields
 from maple_data.dataset.format.manifest import Manifest
 from maple_data.dataset.format.parquet_shard import ParquetShard, encode_parquet
+from maple_data.dataset.format.rounding import round_latents
 from maple_data.dataset.format.tables import WRITTEN, FileRecord, Shard
 from maple_data.dataset.format.zarr_shard import ZarrShard, encode_zarr
 from maple_data.dataset.page import Page, page_checksum, text_checksum
@@ -25,9 +26,10 @@ REPAIR = "Run `maple-data verify` on the dataset: it lists the damage and how to
 
 
 def labels_digest(manifest: Manifest, documents: Iterable[FileRecord]) -> str:
-    """A hash of the documents' sources and metadata. A Parquet shard is out of date when it changes."""
+    """A hash of sources, metadata and encoding. A Parquet shard is out of date when it changes."""
     labels = {(record.doc_id, record.source, record.metadata) for record in documents}
-    content = json.dumps([sorted(manifest.metadata_columns.items()), sorted(labels)])
+    encoding = [manifest.format_version, manifest.latent_step] if manifest.format_version > 1 else []
+    content = json.dumps([sorted(manifest.metadata_columns.items()), sorted(labels), *encoding])
     return hashlib.sha256(content.encode()).hexdigest()[:16]
 
 
@@ -40,8 +42,17 @@ def file_record(page: Page) -> FileRecord:
     return FileRecord(page.source, page.doc_id, page.number + 1, metadata=metadata)
 
 
+def as_stored(page: Page, manifest: Manifest) -> Page:
+    """The page as this dataset holds it. Nothing after this step loses anything."""
+    if manifest.format_version == 1:
+        page = dataclasses.replace(page, word_boxes=page.word_boxes[:0], word_spans=page.word_spans[:0])
+    if manifest.latent_step:
+        page = dataclasses.replace(page, latents=round_latents(page.latents, manifest.latent_step))
+    return page
+
+
 def write_shard(store: Store, manifest: Manifest, pages: Sequence[Page], name: str | None = None) -> Shard:
-    """Write `pages` under a fresh name. They belong to no dataset until the shard is committed."""
+    """Write pages from `as_stored` under a fresh name. They join the dataset when the shard is committed."""
     name = name or secrets.token_hex(10)
     path = f"data/{name[0]}/{name}"  # Over 16 folders, to keep each listing short.
     if manifest.format == "zarr":
@@ -92,9 +103,10 @@ class ShardReader:
     def __init__(self, store: Store, manifest: Manifest, shard: Shard) -> None:
         self._fields = {field.name: field for field in stored_fields(manifest) if not field.derived}
         path = shard.files[-1].name  # A zarr group's last file is its zarr.json.
-        is_zarr = manifest.format == "zarr"
         self._container = (
-            ZarrShard(store, dirname(path), shard.files) if is_zarr else ParquetShard(store, path)
+            ZarrShard(store, dirname(path), shard.files, manifest.latent_step)
+            if manifest.format == "zarr"
+            else ParquetShard(store, path, manifest.format_version)
         )
 
     def page(self, row: int) -> Page:
@@ -118,10 +130,10 @@ class ShardRows:
         if problems := store.problems(self.shard.files):
             raise DamagedDataset(f"{problems[0]} {REPAIR}")
         pages = map(ShardReader(store, manifest, self.shard).page, self.rows)
-        return [with_labels(page, self.documents[page.doc_id]) for page in pages]
+        return [_with_labels(page, self.documents[page.doc_id]) for page in pages]
 
 
-def with_labels(page: Page, record: FileRecord) -> Page:
+def _with_labels(page: Page, record: FileRecord) -> Page:
     return dataclasses.replace(page, source=record.source, metadata=json.loads(record.metadata))
 
 

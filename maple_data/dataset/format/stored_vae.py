@@ -1,6 +1,8 @@
 """The VAE that a dataset keeps, so that it stays decodable whatever later releases ship."""
 
+import contextlib
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from maple_data.dataset.errors import DamagedDataset
@@ -23,14 +25,20 @@ def store_vae(store: Store, found: VaeFiles, cell: int, channels: int) -> VaeRec
     )
 
 
-def load_stored_vae(store: Store, record: VaeRecord, device: str = "cpu") -> Vae:
-    if record.hub is not None:
-        return load_vae(record.hub, device)
+@contextlib.contextmanager
+def stored_vae_path(store: Store, record: VaeRecord) -> Iterator[str | Path]:
+    """Where to load the dataset's VAE from: its hub name, or a local folder whose files have been checked."""
     if problems := store.problems(record.files):
         raise DamagedDataset(f"{problems[0]} Copy it back from the VAE the dataset was built with.")
-    if isinstance(store, LocalStore):
-        return load_vae(store.local_path(VAE_FOLDER), device)
+    if record.hub or isinstance(store, LocalStore):
+        yield record.hub or Path(store.location, VAE_FOLDER)
+        return
     with tempfile.TemporaryDirectory(prefix="maple-vae-") as scratch:
         for file in record.files:
             Path(scratch, Path(file.name).name).write_bytes(store.read_checked(file))
-        return load_vae(Path(scratch), device)
+        yield Path(scratch)
+
+
+def load_stored_vae(store: Store, record: VaeRecord, device: str = "cpu") -> Vae:
+    with stored_vae_path(store, record) as path:
+        return load_vae(path, device)

@@ -15,6 +15,7 @@ import pydantic
 from numpy.typing import NDArray
 
 from maple_data.dataset.errors import DamagedDataset
+from maple_data.dataset.format.manifest import Manifest
 from maple_data.dataset.storage import Store, StoredFile
 
 BATCH_ROWS = 65_536
@@ -26,6 +27,8 @@ WRITTEN, FILTERED, FAILED = "written", "filtered", "failed"
 PRIMARY, COPY, REMOVED = "primary", "copy", "removed"
 # Reasons that the format itself gives.
 DUPLICATE_PAGE, DUPLICATE_FILE = "duplicate_page", "duplicate_file"
+UNREADABLE_TEXT = "unreadable_text"
+"""The one reason that a written page can have: some of its text has no Unicode mapping."""
 TRANSIENT_FAILURES = ("unreadable", "changed")
 """These say nothing of a PDF's content, so every build tries them again."""
 
@@ -73,6 +76,10 @@ LEDGER = pa.schema(
         ("text_checksum", pa.uint32()),
     ]
 )
+
+
+def ledger_schema(manifest: Manifest) -> pa.Schema:
+    return pa.schema([*LEDGER, *((name, kind) for name, kind in manifest.page_columns.items())])
 
 
 @dataclass(frozen=True)
@@ -131,12 +138,15 @@ def join_batches(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
 
 
 def encode_tables(
-    files: Iterable[pa.RecordBatch], ledger: Iterable[pa.RecordBatch], shards: Iterable[Shard]
+    manifest: Manifest,
+    files: Iterable[pa.RecordBatch],
+    ledger: Iterable[pa.RecordBatch],
+    shards: Iterable[Shard],
 ) -> Iterator[tuple[str, str, bytes]]:
     """Each table's kind, file name and bytes. Equal tables get equal names."""
     contents = {
         "files": (files, FILES),
-        "ledger": (ledger, LEDGER),
+        "ledger": (ledger, ledger_schema(manifest)),
         "shards": (to_batches(map(dataclasses.asdict, shards), SHARDS), SHARDS),
     }
     for kind, (batches, schema) in contents.items():

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import hashlib
 import json
 import os
@@ -14,6 +15,9 @@ import fsspec
 
 from maple_core.atomic import write_atomically
 from maple_data.dataset.errors import DamagedDataset, DatasetError
+
+_path = functools.lru_cache(maxsize=8192)(Path)
+"""Parsing a path takes longer than reading a page's part of the file."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ class Store:
     def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes:
         with self._errors("read", name):
             if path := self.local_path(name):
-                with path.open("rb") as file:
+                with open(path, "rb", buffering=0) as file:
                     file.seek(start or 0)
                     return file.read(-1 if end is None else end - (start or 0))
             filesystem, key = self._resolve(name)
@@ -158,7 +162,7 @@ class LocalStore(Store):
     """A folder. Paths are taken as they are: brackets and `::` in them mean nothing."""
 
     def local_path(self, name: str) -> Path:
-        return Path(self.location, name)
+        return _path(self.location, name)
 
     def _resolve(self, name: str) -> tuple[Any, str]:
         return fsspec.filesystem("file"), str(self.local_path(name))

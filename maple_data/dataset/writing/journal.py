@@ -11,13 +11,14 @@ from typing import Any
 import pyarrow as pa
 import xxhash
 
+from maple_data.dataset.format.manifest import Manifest
 from maple_data.dataset.format.tables import (
     FILES,
-    LEDGER,
     FileRecord,
     Shard,
     file_batches,
     file_records,
+    ledger_schema,
     to_batches,
 )
 from maple_data.dataset.layout import WORK
@@ -32,8 +33,9 @@ _READ_TOGETHER = 64
 class Journal:
     """Each receipt is an Arrow stream behind a 16-byte hash. A damaged one only means work done again."""
 
-    def __init__(self, store: Store, name: str) -> None:
-        self._store, self.folder = store, JOURNAL_PREFIX + name
+    def __init__(self, store: Store, manifest: Manifest) -> None:
+        self._store, self.folder = store, JOURNAL_PREFIX + manifest.journal
+        self._schema = ledger_schema(manifest)
         self._shards: list[Shard] | None = None
 
     def commit_files(self, records: Sequence[FileRecord]) -> None:
@@ -42,9 +44,9 @@ class Journal:
 
     def commit_pages(self, rows: Sequence[dict[str, Any]], shard: Shard | None) -> None:
         """Record ledger rows, and the shard that holds the written ones."""
-        schema = LEDGER.with_metadata({"shard": json.dumps(dataclasses.asdict(shard))}) if shard else LEDGER
+        schema = self._schema.with_metadata({"shard": json.dumps(dataclasses.asdict(shard))} if shard else {})
         name = f"pages-{rows[0]['doc_id'][:16]}-{rows[0]['number']:09}-{secrets.token_hex(4)}"
-        self._write(name, schema, to_batches(rows, LEDGER))
+        self._write(name, schema, to_batches(rows, self._schema))
         if shard and self._shards is not None:
             self._shards.append(shard)
 

@@ -20,6 +20,7 @@ from maple_data.dataset.writing.resolve import Resolution
 
 Rewriter = Callable[[Sequence[ShardRows]], Iterable[tuple[ShardRows, Shard]]]
 """Calls `rewrite_shard` on each job, in any order."""
+_VERSION_1_SETTINGS = {"max_tiles", "images", "min_tokens", "max_tokens", "deduplicate", "decontaminate"}
 _PLACE_COLUMNS = LEDGER.names[LEDGER.names.index("shard") :]
 
 
@@ -41,28 +42,29 @@ def write_tables(
     shards.update((job.shard.name, shard) for job, shard in done)
     names = pa.array([shards.get(shard.name, shard).name for shard in resolution.shards], pa.string())
     sources = pa.array([record.source for record in resolution.documents], pa.string())
+    schema = tables.ledger_schema(manifest)
 
     def ledger() -> Iterator[pa.RecordBatch]:
         start = 0
         for batch in batches:
             rows = start + np.flatnonzero(resolution.kept[start : start + len(batch)])
-            columns = dict(zip(LEDGER.names, batch.take(rows - start).columns, strict=True))
+            columns = dict(zip(schema.names, batch.take(rows - start).columns, strict=True))
             start += len(batch)
             columns["source"] = sources.take(keys.doc[rows])
             columns["shard"] = names.take(pa.array(keys.shard[rows], mask=~stored[rows]))
             columns["row"] = pa.array(keys.row[rows].astype(np.int32), mask=~stored[rows])
-            yield pa.RecordBatch.from_pydict(_mark_duplicates(columns, resolution.duplicates[rows]), LEDGER)
-        yield from tables.to_batches(_file_rows(files), LEDGER)
+            yield pa.RecordBatch.from_pydict(_mark_duplicates(columns, resolution.duplicates[rows]), schema)
+        yield from tables.to_batches(_file_rows(files), schema)
 
     totals: Counter[str] = Counter()
     reasons: Counter[str] = Counter()
     live = sorted(shards.values(), key=lambda shard: shard.first)
-    encoded = tables.encode_tables(
-        tables.file_batches(files), (_count(b, totals, reasons) for b in ledger()), live
-    )
+    counted = (_count(batch, totals, reasons) for batch in ledger())
+    encoded = tables.encode_tables(manifest, tables.file_batches(files), counted, live)
     written = Tables(**{kind: store.write(name, data) for kind, name, data in encoded})
     summary = Summary(
         files=len(files),
+        unreadable_text=reasons.pop(tables.UNREADABLE_TEXT, 0),
         reasons=dict(sorted(reasons.items())),
         pending=sum(record.pages for record in resolution.documents) - int(resolution.kept.sum()),
         bytes=tables.stored_bytes(live),
@@ -131,8 +133,11 @@ def _count(batch: pa.RecordBatch, totals: Counter[str], reasons: Counter[str]) -
 
 def _fingerprint(manifest: Manifest, resolution: Resolution, stored: NDArray[np.bool_]) -> str:
     keys, documents = resolution.keys, resolution.documents
-    settings = json.dumps([manifest.vae.sha256, manifest.settings.model_dump()], sort_keys=True)
-    digest = hashlib.sha256(settings.encode())
+    # A setting that is newer than format version 1 is hashed only if it makes a difference.
+    settings = manifest.settings.model_dump(include=_VERSION_1_SETTINGS)
+    if manifest.latent_step:
+        settings["latent_step"] = manifest.latent_step
+    digest = hashlib.sha256(json.dumps([manifest.vae.sha256, settings], sort_keys=True).encode())
     for record, count in zip(documents, np.bincount(keys.doc[stored], minlength=len(documents)), strict=True):
         if count:
             digest.update(f"{record.doc_id} {count}\n".encode())

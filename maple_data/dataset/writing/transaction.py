@@ -36,7 +36,7 @@ def existing_manifest(store: Store) -> Manifest | None:
     names = {name for name in store.entries() if not _IGNORED.fullmatch(name)}
     if MANIFEST in names and (manifest := read_manifest(store)):
         # An attempt that committed nothing does not bind the next one to its settings.
-        return manifest if manifest.tables or not Journal(store, manifest.journal).is_empty() else None
+        return manifest if manifest.tables or not Journal(store, manifest).is_empty() else None
     if names and not (WORK in names and names <= {WORK, VAE_FOLDER}):
         raise DatasetError(
             f"{store.location} is not a MAPLE dataset and is not empty (it holds '{min(names - {WORK})}' "
@@ -90,7 +90,7 @@ class Transaction:
         self._published_files = list(self.files)
 
     def _adopt(self, manifest: Manifest) -> None:
-        self.manifest, self.journal = manifest, Journal(self.store, manifest.journal)
+        self.manifest, self.journal = manifest, Journal(self.store, manifest)
         if published := manifest.tables:
             self.ledger = lambda: tables.scan_table(self.store, published.ledger)
 

@@ -1,0 +1,125 @@
+"""One zarr v3 array, chunked by rows and stored as a single sharded file.
+
+Any zarr library reads it. numcodecs does the compression, but the layout is written and read here, because
+zarr's own calls make both several times slower: benchmarks/dataset_size.py measures that.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from typing import Any
+
+import google_crc32c
+import numcodecs
+import numpy as np
+from numpy.typing import NDArray
+
+from maple_data.dataset.format.rounding import ZERO_CODE, from_codes, to_codes
+from maple_data.dataset.storage import Store
+
+# A compressed chunk is decoded whole, so it holds about a page at most. A plain one is read in part.
+_SMALLEST_CHUNK_BYTES, _COMPRESSED_CHUNK_BYTES, _PLAIN_CHUNK_BYTES = 2**13, 2**15, 2**20
+_BYTES, _CHECKSUM = {"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}
+_SCALED = "numcodecs.fixedscaleoffset"
+_CRC_BYTES = 4
+numcodecs.blosc.use_threads = False  # As zarr sets it: Blosc's shared threads do not survive a fork.
+
+
+def encode_array(
+    values: NDArray[Any], pages: int, compress: bool, step: float | None
+) -> Iterator[tuple[str, bytes]]:
+    """The array's files, as (name, bytes). Values that are all rounded to `step` are stored as integers."""
+    dtype, shape, codecs, blosc = values.dtype, values.shape, [_BYTES], None
+    # Blosc groups the bytes at each place within an item. With a row as the item, it groups each column.
+    item_bytes = values[:1].nbytes if dtype.itemsize > 1 and len(values) else 1
+    if step and (codes := to_codes(values, step)) is not None:
+        scaling = {"offset": -ZERO_CODE * step, "scale": 1 / step, "dtype": "<f2", "astype": "<i2"}
+        codecs.insert(0, {"name": _SCALED, "configuration": scaling})
+        values, item_bytes, compress = codes, codes.itemsize, True
+    if compress:
+        options = {"cname": "zstd", "clevel": 1, "typesize": item_bytes, "blocksize": 0}
+        codecs.append({"name": "blosc", "configuration": options | {"shuffle": "shuffle"}})
+        blosc = numcodecs.Blosc(shuffle=numcodecs.Blosc.SHUFFLE, **options)
+
+    # Equal chunks that barely overshoot the array, since the last one is padded.
+    count = -(-values.nbytes // (_COMPRESSED_CHUNK_BYTES if compress else _PLAIN_CHUNK_BYTES))
+    if compress:
+        count = max(count, min(pages, values.nbytes // _SMALLEST_CHUNK_BYTES))
+    rows = -(-len(values) // count) if count else 1
+    chunks = []
+    for start in range(0, len(values), rows):
+        data = values[start : start + rows].tobytes().ljust(rows * values[:1].nbytes, b"\0")
+        chunks.append(_with_checksum(blosc.encode(data) if blosc else data))
+    if chunks:  # The file ends with an (offset, length) pair for each chunk.
+        lengths = np.array([len(chunk) for chunk in chunks], "<u8")
+        index = np.stack([np.cumsum(lengths) - lengths, lengths], axis=1).tobytes()
+        yield "c" + "/0" * len(shape), b"".join([*chunks, _with_checksum(index)])
+
+    sharding = {
+        "chunk_shape": [rows, *shape[1:]],
+        "codecs": [*codecs, _CHECKSUM],
+        "index_codecs": [_BYTES, _CHECKSUM],
+        "index_location": "end",
+    }
+    shard_shape = [rows * max(len(chunks), 1), *shape[1:]]
+    description = {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": shape,
+        "data_type": dtype.name,
+        "fill_value": 0,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": shard_shape}},
+        "chunk_key_encoding": {"name": "default"},
+        "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
+    }
+    yield "zarr.json", json.dumps(description).encode()
+
+
+def _with_checksum(data: bytes) -> bytes:
+    return data + int(google_crc32c.value(data)).to_bytes(_CRC_BYTES, "little")
+
+
+def _checked(stored: bytes) -> bytes:
+    data = stored[:-_CRC_BYTES]
+    if _with_checksum(data) != stored:
+        raise ValueError("a chunk's checksum does not match")
+    return data
+
+
+class ZarrArray:
+    """Reads ranges of rows. `sizes` has the size of each of the shard's files."""
+
+    def __init__(self, store: Store, folder: str, sizes: Mapping[str, int], step: float | None) -> None:
+        description = json.loads(store.read(f"{folder}/zarr.json"))
+        sharding = description["codecs"][0]["configuration"]
+        codecs = {codec["name"] for codec in sharding["codecs"]}
+        self._store, self._compressed = store, "blosc" in codecs
+        self._step = step if _SCALED in codecs else None
+        self._dtype = np.dtype("<i2" if self._step else description["data_type"]).newbyteorder("<")
+        self._chunk_rows, *self._row_shape = sharding["chunk_shape"]
+        self._row_bytes = self._dtype.itemsize * int(np.prod(self._row_shape))
+        self._file = f"{folder}/c" + "/0" * len(description["shape"])
+        if count := -(-description["shape"][0] // self._chunk_rows):
+            end = sizes[self._file] - _CRC_BYTES - 16 * count
+            index = np.frombuffer(_checked(store.read(self._file, end)), "<u8")
+            self._bounds = np.append(index[::2].astype(np.int64), end)
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        data = self._read_bytes(start * self._row_bytes, stop * self._row_bytes) if start < stop else b""
+        rows = np.frombuffer(data, self._dtype).reshape(stop - start, *self._row_shape)
+        return from_codes(rows, self._step) if self._step else rows.copy()
+
+    def _read_bytes(self, start: int, stop: int) -> bytes | memoryview:
+        """A range of the decoded array's bytes, in one request."""
+        size = self._chunk_rows * self._row_bytes
+        first, last = start // size, (stop - 1) // size
+        bounds = self._bounds[first : last + 2].tolist()
+        skipped = start - first * size
+        if not self._compressed:  # Each chunk is followed by its checksum, which the page's makes needless.
+            data = self._store.read(self._file, bounds[0] + skipped, bounds[-2] + stop - last * size)
+            starts = range(-skipped, len(data), size + _CRC_BYTES)
+            return b"".join(data[max(at, 0) : at + size] for at in starts)
+        stored = self._store.read(self._file, bounds[0], bounds[-1])
+        # Checked first, since Blosc trusts the lengths in its header.
+        chunks = (_checked(stored[a - bounds[0] : b - bounds[0]]) for a, b in pairwise(bounds))
+        return memoryview(b"".join(map(numcodecs.blosc.decompress, chunks)))[skipped : skipped + stop - start]
