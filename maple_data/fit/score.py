@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from maple_data.pages.foreground import INK, detect_foreground
 from maple_data.pages.render import Rendered
-from maple_data.vae.page import PageVae, cut_cells
+from maple_data.vae.cells import cut_cells
+from maple_data.vae.page import PageVae
 
 
 def inked_cells(page: Rendered) -> NDArray[np.uint8]:

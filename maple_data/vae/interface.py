@@ -27,8 +27,8 @@ class NonFiniteLatents(VaeError):
     """A page encoded to NaN or infinity. Only that page fails."""
 
 
-class Vae(Protocol):
-    """A frozen VAE that turns each foreground cell of a page into one vector."""
+class Encoder(Protocol):
+    """The half of a VAE that a build needs: it turns each foreground cell of a page into one vector."""
 
     @property
     def cell(self) -> int:
@@ -48,6 +48,10 @@ class Vae(Protocol):
         They come in raster order, and are the same bit for bit whatever was encoded before.
         Raises NonFiniteLatents.
         """
+
+
+class Vae(Encoder, Protocol):
+    """A frozen VAE: an `Encoder` that also decodes."""
 
     def decode_cells(
         self, latents: torch.Tensor, pos_2d: torch.Tensor, background: torch.Tensor

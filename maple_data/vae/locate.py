@@ -12,10 +12,10 @@ from urllib.parse import unquote
 
 from safetensors import SafetensorError, safe_open
 
-from maple_data.vae.interface import VaeError
+from maple_data.vae.interface import PAGE_CELL, VaeError
+from maple_data.vae.page_config import CONFIG, PAGE_KIND, PAGE_WEIGHTS, read_shape
 
 BUILT_IN = Path(__file__).with_name("weights")
-PAGE_KIND = "PageVae"
 DIFFUSERS_KINDS = (
     "AutoencoderKL",
     "AutoencoderTiny",
@@ -23,8 +23,6 @@ DIFFUSERS_KINDS = (
     "AutoencoderKLQwenImage",
     "AutoencoderKLFlux2",
 )
-CONFIG = "config.json"
-PAGE_WEIGHTS = "model.safetensors"
 
 # In order of preference: full precision before a variant, and pickles last.
 _DIFFUSERS_WEIGHTS = (
@@ -67,6 +65,11 @@ class VaeFiles:
             with (self.folder / name).open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
+
+    @property
+    def cell_and_channels(self) -> tuple[int, int] | None:
+        """A page VAE's pixels per cell side and values per cell. None for a VAE that must run to tell."""
+        return (PAGE_CELL, read_shape(self.folder).channels) if self.kind == PAGE_KIND else None
 
     def portable_config(self) -> bytes:
         """config.json as it should be copied: without the path that diffusers saves in it."""

@@ -1,9 +1,7 @@
-"""The page VAE as the build and the trainer use it: frozen, loaded from a folder."""
+"""The page VAE in torch: frozen, loaded from a folder. It decodes, and encodes in floating point."""
 
 import copy
-import json
 from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
 from typing import Self
 
@@ -14,11 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from maple_core.atomic import write_atomically
-from maple_data.vae.interface import NonFiniteLatents, VaeError
-from maple_data.vae.locate import BUILT_IN, CONFIG, PAGE_KIND, PAGE_WEIGHTS
-from maple_data.vae.page_network import AREA, CELL, PageNetwork, Shape
-
-FORMAT_VERSION = 1
+from maple_data.vae.cells import AREA, CELL, check_finite, cut_cells
+from maple_data.vae.locate import BUILT_IN, CONFIG, PAGE_WEIGHTS
+from maple_data.vae.page_config import config_text, explaining_load_errors, read_shape
+from maple_data.vae.page_network import PageNetwork
 
 # Matrix kernels are chosen by shape and round differently, so every call has the same shape.
 # Colour cells are few on most pages, and a smaller chunk wastes less on padding.
@@ -65,12 +62,7 @@ class PageVae:
         latents = np.empty((len(cells), self.channels), np.float16)
         latents[grey] = self._run(self._encoders.encode_grey, pixels[grey, :, 0], _GREY_CHUNK)
         latents[~grey] = self._run(self._encoders.encode_colour, pixels[~grey].swapaxes(1, 2), _COLOUR_CHUNK)
-        if not np.isfinite(latents).all():
-            raise NonFiniteLatents(
-                "The page VAE gave latents that are not finite. Its weights are damaged or its "
-                "training diverged: fit it again, or use the built-in VAE."
-            )
-        return latents
+        return check_finite(latents)
 
     def decode_cells(
         self, latents: Tensor, pos_2d: Tensor | None = None, background: Tensor | None = None
@@ -95,18 +87,6 @@ class PageVae:
             return latents[: len(levels)].half().cpu().numpy()
 
 
-def cut_cells(pixels: NDArray[np.uint8], mask: NDArray[np.bool_]) -> NDArray[np.uint8]:
-    """[L, 16, 16, 3]: the cells that `mask` marks, in raster order."""
-    rows, columns = mask.shape
-    if pixels.shape != (rows * CELL, columns * CELL, 3) or pixels.dtype != np.uint8:
-        raise ValueError(
-            f"A mask of {rows} x {columns} cells needs uint8 pixels of shape "
-            f"{(rows * CELL, columns * CELL, 3)}, not {pixels.dtype} of shape {pixels.shape}."
-        )
-    row, column = np.nonzero(mask)
-    return pixels.reshape(rows, CELL, columns, CELL * 3)[row, :, column].reshape(-1, CELL, CELL, 3)
-
-
 def _is_grey(cells: NDArray[np.uint8]) -> NDArray[np.bool_]:
     """[N, 16, 16, 3] -> [N]. Comparing each byte with the next is far faster than slicing channels."""
     values = cells.reshape(-1, 3 * AREA)
@@ -123,34 +103,19 @@ def cpu_has_bf16() -> bool:
 def save_network(network: PageNetwork, folder: Path) -> None:
     """Write a folder that `--vae` accepts. Weights are stored in float16."""
     weights = {name: value.detach().cpu().half() for name, value in network.state_dict().items()}
-    config = {"_class_name": PAGE_KIND, "format_version": FORMAT_VERSION, **asdict(network.shape)}
     write_atomically(folder / PAGE_WEIGHTS, safetensors.torch.save(weights))
-    write_atomically(folder / CONFIG, f"{json.dumps(config, indent=2)}\n")
+    write_atomically(folder / CONFIG, config_text(network.shape))
 
 
 def load_network(folder: Path) -> PageNetwork:
     """The float32 network in `folder`, on the CPU. Raises VaeError, naming what is wrong."""
-    try:
-        config = dict(json.loads((folder / CONFIG).read_bytes()))
-        if config.pop("_class_name", None) != PAGE_KIND:
-            raise ValueError(f'{CONFIG} does not say "_class_name": "PageVae"')
-        version = config.pop("format_version", 0)
-        if version > FORMAT_VERSION:
-            raise VaeError(
-                f"The page VAE in {folder} has format version {version}, and this release reads "
-                f"up to {FORMAT_VERSION}. Upgrade maple-pretrain."
-            )
-        sizes = {key: tuple(size) if type(size) is list else size for key, size in config.items()}
+    shape = read_shape(folder)
+    with explaining_load_errors(folder):
         weights = safetensors.torch.load((folder / PAGE_WEIGHTS).read_bytes())
         # On the meta device nothing is initialised, so the caller's random state is untouched.
         with torch.device("meta"):
-            network = PageNetwork(Shape(**sizes))  # type: ignore[arg-type]
+            network = PageNetwork(shape)
         network.load_state_dict({k: value.float() for k, value in weights.items()}, assign=True)
         if not all(value.isfinite().all() for value in network.parameters()):
             raise ValueError("some weights are not finite")
-    except (OSError, ValueError, IndexError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
-        raise VaeError(
-            f"Cannot load the page VAE in {folder}: {' '.join(str(error).split())[:300]}. It needs "
-            f"{CONFIG} and {PAGE_WEIGHTS} as `maple-data fit-vae` wrote them: copy or fit it again."
-        ) from error
     return network

@@ -4,29 +4,14 @@ A build encodes millions of pages and decodes few, so nearly all the weights are
 Pixels here are ink: 0 for white and 1 for black, in each of the RGB channels.
 """
 
-from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from maple_data.vae.interface import PAGE_CELL as CELL
-
-AREA = CELL * CELL
-
-
-@dataclass(frozen=True)
-class Shape:
-    """The sizes of the layers, as config.json records them."""
-
-    channels: int = 64
-    grey_widths: tuple[int, ...] = (256,)
-    colour_widths: tuple[int, ...] = (256,)
-    decoder_width: int = 384
-    decoder_hidden: int = 432
-    decoder_blocks: int = 7
-    detail_rank: int = 96
+from maple_data.vae.cells import AREA, CELL
+from maple_data.vae.page_config import Shape
 
 
 class CellEncoder(nn.Module):
