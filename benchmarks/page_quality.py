@@ -1,9 +1,10 @@
 """What the tokens keep of a page: legibility, PSNR, latent scale, foreground and encoding cost.
 
-    MAPLE_TEST_DATA=data python -m benchmarks.page_quality [quality] [foreground] [cost]
+    MAPLE_TEST_DATA=data python -m benchmarks.page_quality [quality] [compression] [foreground] [cost]
 
-Quality is measured on the documents and fonts that pipelines/page_vae.py holds out, and needs
-Tesseract with chi_sim. Everything runs on one core.
+Quality is measured on the documents and fonts that pipelines/page_vae.py holds out. Compression compares
+a default build's latents (int8, then rounded) with a lossless build's, page by page, on the whole corpus.
+Both need Tesseract with chi_sim. Everything runs on one core.
 """
 
 import io
@@ -12,7 +13,7 @@ import re
 import shutil
 import subprocess
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
@@ -24,28 +25,37 @@ import numpy as np
 import pymupdf
 import torch
 import typer
+from maple_data.dataset.format.rounding import round_latents
 from numpy.typing import NDArray
 from PIL import Image
 from rapidfuzz.distance import LCSseq
+from scipy import stats
 
 from benchmarks.measuring import machine, print_table
-from maple_data.fit.score import cell_psnr, inked_cells
+from maple_data.fit.score import cell_psnr, decoded_psnr, inked_cells
 from maple_data.pages.foreground import INK, detect_foreground
 from maple_data.pages.render import Rendered, render_page
 from maple_data.pages.text import extract_text
-from maple_data.vae import decode_page
-from maple_data.vae.page import BUILT_IN, PageVae, cpu_has_bf16
+from maple_data.vae import Encoder, decode_page, load_encoder
+from maple_data.vae.locate import BUILT_IN
+from maple_data.vae.page import PageVae, cpu_has_bf16
 from pipelines.page_vae import HELD_OUT_DOCUMENTS, HELD_OUT_FONTS
 
 WORD, HANZI = re.compile(r"[A-Za-z]{2,}"), re.compile("[\u4e00-\u9fff]")
 PROSE = 200
 """A page with this many words, or Chinese characters, is prose."""
+LANGUAGES = {"eng": "English", "chi_sim": "Chinese"}
+IN_ORDER, ANY_ORDER, CONTROL, PSNR = "OCR agreement", "Ignoring order", "Control", "PSNR, dB"
 NOISES = (0.0, 0.1, 0.2, 0.3)
 PAGE_KINDS = {"slides-dark-nord": 0.15, "scan-handwritten-notes": 0.65, "scan-yellowed-lexicon-1882": 0.65}
+
+Latents = NDArray[np.float16]
+Scores = dict[str, tuple[float, float]]
 
 
 class Section(StrEnum):
     QUALITY = "quality"
+    COMPRESSION = "compression"
     FOREGROUND = "foreground"
     COST = "cost"
 
@@ -116,67 +126,94 @@ def ordered_agreement(first: list[str], second: list[str]) -> float:
     return 2 * int(LCSseq.similarity(first, second)) / max(len(first) + len(second), 1)
 
 
-def round_trip(
-    vae: PageVae, page: Rendered, noise: float = 0
-) -> tuple[NDArray[np.uint8], NDArray[np.float16]]:
-    """The decoded page, with Gaussian noise of this deviation on its latents, and the clean latents."""
+def default_latents(encoder: Encoder, pixels: NDArray[np.uint8], mask: NDArray[np.bool_]) -> Latents:
+    """The latents that a build stores unless it is lossless."""
+    return round_latents(encoder.encode(pixels, mask))
+
+
+def round_trip(vae: PageVae, page: Rendered, encoder: Encoder | None = None) -> NDArray[np.uint8]:
+    """The page decoded from the default latents of `encoder`, or from lossless ones if there is none."""
     found = detect_foreground(page, vae.cell)
-    latents = vae.encode(page.pixels, found.mask)
-    noisy = latents + noise * np.random.default_rng(0).standard_normal(latents.shape)
-    return np.asarray(decode_page(vae, noisy, np.argwhere(found.mask), found.background, page.size)), latents
-
-
-def quality(vae: PageVae, corpus: Path, fonts: Path, count: int) -> None:
-    samples = list(held_out_samples(corpus, fonts, count))
-    scores, latents = [], []
-    for sample in samples:
-        decoded, clean = round_trip(vae, sample.page)
-        latents.append(clean.astype(np.float32))
-        score = [cell_psnr(vae, inked_cells(sample.page)), np.nan, np.nan, np.nan, np.nan]
-        if sample.language:
-            original = sample.page.unpadded
-            # The control: how far Tesseract agrees with itself when each pixel moves by a level or two.
-            jitter = np.random.default_rng(0).integers(-2, 3, (*original.shape[:2], 1)) * (original < 255)
-            jittered = np.clip(original + jitter, 0, 255).astype(np.uint8)
-            truth = read(original, sample.language)
-            images = (decoded, round_trip(vae, sample.page, 0.1)[0], jittered)
-            readings = [read(image, sample.language) for image in images]
-            score[1:] = [
-                *(agreement(truth, text) for text in readings),
-                ordered_agreement(truth, readings[0]),
-            ]
-        scores.append(score)
-
-    def row(label: str, chosen: list[bool]) -> list[object]:
-        psnr, *agreements = np.array(scores)[chosen].T
-        return [
-            label,
-            sum(chosen),
-            f"{psnr.mean():.1f}",
-            *("" if np.isnan(a).any() else f"{a.mean():.3f}" for a in agreements),
-        ]
-
-    rows = [
-        row(source, [s.source == source for s in samples])
-        for source in dict.fromkeys(s.source for s in samples)
-    ]
-    for group in ("documents", "fonts"):
-        rows.append(row(f"**All {group}**", [s.group == group for s in samples]))
-        for label, language in (("English", "eng"), ("Chinese", "chi_sim")):
-            rows.append(
-                row(f"**{label} {group}**", [(s.group, s.language) == (group, language) for s in samples])
-            )
-    print_table(
-        ["Held out", "Pages", "PSNR, dB", "OCR agreement", "With latent noise 0.1", "Control", "In order"],
-        rows,
+    latents = (
+        default_latents(encoder, page.pixels, found.mask) if encoder else vae.encode(page.pixels, found.mask)
     )
+    return np.asarray(decode_page(vae, latents, np.argwhere(found.mask), found.background, page.size))
+
+
+def psnr_scores(vae: PageVae, encoder: Encoder, cells: NDArray[np.uint8]) -> Scores:
+    """Each score is a pair: with the default latents, and with lossless ones."""
+    column = cells.reshape(-1, vae.cell, 3), np.ones((len(cells), 1), np.bool_)
+    return {PSNR: (decoded_psnr(vae, default_latents(encoder, *column), cells), cell_psnr(vae, cells))}
+
+
+def ocr_scores(vae: PageVae, encoder: Encoder, page: Rendered, language: str, control: bool) -> Scores:
+    original = page.unpadded
+    truth = read(original, language)
+    default, lossless = read(round_trip(vae, page, encoder), language), read(round_trip(vae, page), language)
+    scores: Scores = {
+        IN_ORDER: (ordered_agreement(truth, default), ordered_agreement(truth, lossless)),
+        ANY_ORDER: (agreement(truth, default), agreement(truth, lossless)),
+    }
+    if control:
+        # How far Tesseract agrees with itself when each pixel moves by a level or two.
+        jitter = np.random.default_rng(0).integers(-2, 3, (*original.shape[:2], 1)) * (original < 255)
+        jittered = read(np.clip(original + jitter, 0, 255).astype(np.uint8), language)
+        scores[CONTROL] = ordered_agreement(truth, jittered), agreement(truth, jittered)
+    return scores
+
+
+def print_differences(groups: dict[str, list[Scores]]) -> None:
+    """The mean of each page's default score less its lossless score, with Student's 95% interval."""
+    rows = []
+    for measure in (IN_ORDER, ANY_ORDER, PSNR):
+        for label, pages in groups.items():
+            if pages and all(measure in scores for scores in pages):
+                default, lossless = np.array([scores[measure] for scores in pages]).T
+                low, high = stats.ttest_rel(default, lossless).confidence_interval()
+                means = [
+                    f"{default.mean():.3f}",
+                    f"{lossless.mean():.3f}",
+                    f"{(default - lossless).mean():+.3f}",
+                ]
+                rows.append([measure, label, len(pages), *means, f"{low:+.3f} to {high:+.3f}"])
+    print_table(["Measure", "Of", "Samples", "Default", "Lossless", "Difference", "95% interval"], rows)
+
+
+def quality(vae: PageVae, encoder: Encoder, corpus: Path, fonts: Path, count: int) -> None:
+    samples = list(held_out_samples(corpus, fonts, count))
+    sources: dict[str, list[Scores]] = defaultdict(list)
+    totals: dict[str, list[Scores]] = defaultdict(list)
+    latents = []
+    for sample in samples:
+        mask = detect_foreground(sample.page, vae.cell).mask
+        latents.append(default_latents(encoder, sample.page.pixels, mask).astype(np.float32))
+        scores = psnr_scores(vae, encoder, inked_cells(sample.page))
+        sources[sample.source].append(scores)
+        totals[f"All {sample.group}"].append(scores)
+        if sample.language:
+            scores |= ocr_scores(vae, encoder, sample.page, sample.language, control=True)
+            totals[f"{LANGUAGES[sample.language]} {sample.group}"].append(scores)
+
+    def mean(pages: list[Scores], measure: str, side: int = 0, digits: int = 3) -> str:
+        measured = all(measure in scores for scores in pages)
+        return f"{np.mean([scores[measure][side] for scores in pages]):.{digits}f}" if measured else ""
+
+    rows = []
+    for label, pages in (sources | {f"**{label}**": pages for label, pages in totals.items()}).items():
+        in_order, any_order = (
+            (mean(pages, IN_ORDER), mean(pages, CONTROL)),
+            (mean(pages, ANY_ORDER), mean(pages, CONTROL, 1)),
+        )
+        rows.append([label, len(pages), *in_order, *any_order, mean(pages, PSNR, digits=1)])
+    print_table(["Held out", "Pages", IN_ORDER, CONTROL, ANY_ORDER, CONTROL, PSNR], rows)
+    print_differences(totals)
 
     values = np.concatenate(latents)
-    mean, deviation = values.mean(0), values.std(0)
+    means, deviation = values.mean(0), values.std(0)
     cells = [inked_cells(sample.page) for sample in samples if sample.group == "documents"]
     noisy = [f"{np.mean([cell_psnr(vae, page, noise) for page in cells]):.1f}" for noise in NOISES]
     print_table(["Latents", "Measured"], [
-        ["Channel means", f"{mean.min():.2f} to {mean.max():.2f}"],
+        ["Channel means", f"{means.min():.2f} to {means.max():.2f}"],
         ["Channel deviations", f"{deviation.min():.2f} to {deviation.max():.2f}"],
         ["Largest magnitude", f"{np.abs(values).max():.1f}"],
         [f"PSNR of the documents under noise of {', '.join(map(str, NOISES))}", f"{', '.join(noisy)} dB"],
@@ -192,6 +229,37 @@ def corpus_pages(corpus: Path, every: int) -> Iterator[tuple[str, pymupdf.Page, 
             )
             for number in numbers:
                 yield path.stem, pdf[number], len(pdf) / len(numbers)
+
+
+def compression(vae: PageVae, encoder: Encoder, corpus: Path, every: int, ocr_pages: int) -> None:
+    documents: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    prose: dict[str | None, list[tuple[str, int]]] = defaultdict(list)
+    lengths = {}
+    for name, page, _ in corpus_pages(corpus, every):
+        if len(cells := inked_cells(render_page(page))):
+            documents[name].append(psnr_scores(vae, encoder, cells)[PSNR])
+            lengths[name] = len(page.parent)
+    means = np.array([np.mean(pairs, axis=0) for pairs in documents.values()])
+    lost = means[:, 1] - means[:, 0]
+    print_table(["PSNR lost by default", "dB"], [
+        [f"Mean of {len(lost)} documents, {sum(map(len, documents.values()))} pages", f"{lost.mean():.3f}"],
+        ["Documents weighted by their pages", f"{np.average(lost, weights=list(lengths.values())):.3f}"],
+        [f"The worst document, {list(documents)[lost.argmax()]}", f"{lost.max():.3f}"],
+    ])  # fmt: skip
+
+    groups: dict[str, list[Scores]] = {"Documents": [{PSNR: pair} for pair in map(tuple, means)]}
+    for path in sorted(corpus.glob("*.pdf")):
+        with pymupdf.open(path) as pdf:
+            for number in spread(range(len(pdf)), ocr_pages):
+                prose[language_of(extract_text(pdf[number]))].append((path.name, number))
+    for language, label in LANGUAGES.items():
+        groups[f"{label} pages"] = []
+        for index in spread(range(len(prose[language])), ocr_pages):
+            name, number = prose[language][index]
+            with pymupdf.open(corpus / name) as pdf:
+                rendered = render_page(pdf[number])
+            groups[f"{label} pages"].append(ocr_scores(vae, encoder, rendered, language, control=False))
+    print_differences(groups)
 
 
 def foreground(cell: int, corpus: Path, every: int) -> None:
@@ -227,8 +295,8 @@ def foreground(cell: int, corpus: Path, every: int) -> None:
     print_table(["Pages of", "Sampled", "Cells kept", "Of the unpadded page", "Target", "Ink lost"], rows)
 
 
-def cost(vae: PageVae, corpus: Path, every: int) -> None:
-    totals = np.zeros(5)
+def cost(vae: PageVae, encoder: Encoder, corpus: Path, every: int) -> None:
+    totals = np.zeros(6)
     for _, page, weight in corpus_pages(corpus, every):
         # Fonts load on a document's first pages. A build pays that once, so it is left out.
         scale = max(render_page(page).size) / max(page.rect.width, page.rect.height)
@@ -242,10 +310,18 @@ def cost(vae: PageVae, corpus: Path, every: int) -> None:
         clock.append(time.process_time())
         mask = detect_foreground(rendered, vae.cell).mask
         clock.append(time.process_time())
+        encoder.encode(rendered.pixels, mask)
+        clock.append(time.process_time())
         vae.encode(rendered.pixels, mask)
         clock.append(time.process_time())
         totals += weight * np.array([*np.diff(clock), 1])
-    stages = ("Bare PyMuPDF: render and text", "Render, pad, text and repair", "Foreground", "Encode")
+    stages = (
+        "Bare PyMuPDF: render and text",
+        "Render, pad, text and repair",
+        "Foreground",
+        "Encode in int8",
+        "Encode in float, for --lossless",
+    )
     rows = [
         [stage, f"{1000 * t / totals[-1]:.1f}", f"{t / totals[0]:.2f}"]
         for stage, t in zip(stages, totals, strict=False)
@@ -259,25 +335,28 @@ def main(
     vae: Annotated[Path, typer.Option(help="A page VAE's folder.", show_default=False)] = BUILT_IN,
     fonts: Annotated[Path, typer.Option(help="Searched for the held-out fonts.")] = Path("/usr/share/fonts"),
     pages: Annotated[int, typer.Option(help="Pages of each held-out document.")] = 3,
-    every: Annotated[int, typer.Option(help="Foreground and cost take every nth page.")] = 20,
+    every: Annotated[int, typer.Option(help="The other parts take every nth page.")] = 20,
+    ocr_pages: Annotated[int, typer.Option(help="Compression's OCR pages in each language.")] = 24,
 ) -> None:
     """Print the figures of docs/figures/pages.md."""
     parts = parts or list(Section)
-    if Section.QUALITY in parts:
-        missing = [name for name in HELD_OUT_FONTS if not any(fonts.rglob(name))]
+    if {Section.QUALITY, Section.COMPRESSION} & set(parts):
+        missing = [name for name in HELD_OUT_FONTS if Section.QUALITY in parts and not any(fonts.rglob(name))]
         if missing := missing + ["tesseract"] * (not shutil.which("tesseract")):
             raise typer.BadParameter(f"Not installed: {', '.join(missing)}. docs/vae.md lists the packages.")
     torch.set_num_threads(1)
     cv2.setNumThreads(1)
     pymupdf.TOOLS.mupdf_display_errors(False)
-    model = PageVae.load(vae)
+    model, encoder = PageVae.load(vae), load_encoder(vae)
     print(f"{machine()} (one used), {'bf16' if cpu_has_bf16() else 'fp32'}.\n")
     if Section.QUALITY in parts:
-        quality(model, data / "corpus", fonts, pages)
+        quality(model, encoder, data / "corpus", fonts, pages)
+    if Section.COMPRESSION in parts:
+        compression(model, encoder, data / "corpus", every, ocr_pages)
     if Section.FOREGROUND in parts:
         foreground(model.cell, data / "corpus", every)
     if Section.COST in parts:
-        cost(model, data / "corpus", every)
+        cost(model, encoder, data / "corpus", every)
 
 
 if __name__ == "__main__":

@@ -21,13 +21,17 @@ def inked_cells(page: Rendered) -> NDArray[np.uint8]:
 
 
 def cell_psnr(vae: PageVae, cells: NDArray[np.uint8], noise: float = 0) -> float:
-    """PSNR in dB, at most 100, of `cells` [N, 16, 16, 3] after encoding and decoding to 8 bits.
+    """The `decoded_psnr` of `cells` [N, 16, 16, 3] with the latents that `vae` gives them.
 
     `noise` is the deviation of Gaussian noise added to the latents.
     """
     latents = vae.encode_cells(cells)
-    noisy = latents + noise * np.random.default_rng(0).standard_normal(latents.shape)
-    decoded = vae.decode_cells(torch.from_numpy(noisy))
+    return decoded_psnr(vae, latents + noise * np.random.default_rng(0).standard_normal(latents.shape), cells)
+
+
+def decoded_psnr(vae: PageVae, latents: NDArray[np.floating], cells: NDArray[np.uint8]) -> float:
+    """PSNR in dB, at most 100, of `latents` decoded to 8 bits, against `cells`."""
+    decoded = vae.decode_cells(torch.from_numpy(latents))
     levels = ((decoded + 1) * 127.5).round().permute(0, 2, 3, 1).cpu().numpy()
     return -10 * math.log10(max(float(np.square((levels - cells) / 255).mean()), 1e-10))
 

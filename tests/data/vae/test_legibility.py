@@ -4,9 +4,9 @@ import subprocess
 import pymupdf
 import pytest
 
-from benchmarks.page_quality import agreement, read, round_trip
+from benchmarks.page_quality import ordered_agreement, read, round_trip
 from maple_data.pages.render import render_page
-from maple_data.vae import load_vae
+from maple_data.vae import load_encoder, load_vae
 
 TEXTS = {
     "eng": "A bounded sequence of real numbers has a convergent subsequence, "
@@ -33,4 +33,6 @@ def test_tesseract_reads_a_decoded_page_as_it_reads_the_rendered_one(language, l
     rendered = render_page(page)
     original = read(rendered.unpadded, language)
     assert len(original) > 80
-    assert agreement(original, read(round_trip(load_vae("page"), rendered)[0], language)) >= least
+    for encoder in (load_encoder("page"), None):
+        decoded = round_trip(load_vae("page"), rendered, encoder)
+        assert ordered_agreement(original, read(decoded, language)) >= least
