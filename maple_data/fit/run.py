@@ -36,19 +36,24 @@ _HELD_OUT_PAGES = 12
 
 @dataclass(frozen=True)
 class FitReport:
-    """What `fit_vae` did. `before` and `after` are the held-out pages' mean PSNR, in dB."""
+    """What `fit_vae` did."""
 
     out: str
+    """The folder that holds the VAE."""
     before: float
+    """The mean PSNR of the held-out pages' inked cells before training, in dB."""
     after: float
+    """The same score after training."""
     improved: bool
-    """If not, `out` holds the weights that training started from."""
+    """Whether the score rose. If not, `out` holds the weights that training started from."""
     steps: int
+    """The number of training steps taken."""
     files: int
-    """How many were found. At most MAX_FILES are read."""
+    """How many PDFs were found. At most MAX_FILES are read."""
     held_out: str
     """The unit: "documents", "pages", or "nothing" when no page with ink could be spared."""
     held_out_pages: int
+    """The number of pages scored."""
     failed_files: list[dict[str, str]]
     """The source and reason of each file that could not be read, wholly or in part."""
 

@@ -46,16 +46,16 @@ _Fetch = Callable[[str], Path | None]
 
 @dataclass(frozen=True)
 class VaeFiles:
-    """A VAE on this machine.
-
-    `files` are the names in `folder` that make it up, the config first. `kind` is its class.
-    `hub` is its name pinned to a commit, which `locate_vae` accepts again; None off the hub.
-    """
+    """A VAE's files on this machine, as `locate_vae` finds them."""
 
     folder: Path
+    """The folder that holds the files."""
     files: tuple[str, ...]
+    """The names of the files, the config first."""
     kind: str
+    """The model's class, such as "PageVae" or "AutoencoderKL"."""
     hub: str | None = None
+    """Its hub name pinned to a commit, which `locate_vae` accepts again. None if it is not from the hub."""
 
     @cached_property
     def sha256(self) -> str:
