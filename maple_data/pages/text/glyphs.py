@@ -1,0 +1,210 @@
+"""Glyphs: what is drawn in one place, with the characters that it stands for and its place on a line."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pymupdf
+from numpy.typing import NDArray
+
+from maple_data.pages.text.characters import ACCENTS, Kind, kinds_of, read_characters
+
+Floats = NDArray[np.float32]
+Indices = NDArray[np.intp]
+
+_ANGLES = 24  # Baselines are grouped in steps of 15 degrees, so that a skewed scan has one direction.
+_ASCENT = 0.88  # Of a CJK glyph's square, in ems above its baseline.
+_DOTLESS = {0x131: ord("i"), 0x237: ord("j")}
+# TeX draws the stroke of "not equal" and a vector's arrow before the symbol that they belong to.
+_LEADING_MARKS = {0x338: "=∈∋≡⊂⊃⊆⊇<>≤≥∼≃≅≈∃|∣"}
+# The codes of ff, fi, fl, ffi and ffl in TeX's two text encodings. Bitmap fonts give no other name.
+_TEX_LIGATURES = {first + n: 0xFB00 + n for first in (0x0B, 0x1B) for n in range(5)}
+
+
+class Glyphs(NamedTuple):
+    """Arrays with an entry for each glyph. Spaces are not glyphs.
+
+    Coordinates are in points, turned so that a glyph's line runs from left to right and the next
+    line lies below. On a page of mostly right-to-left text they are mirrored too.
+    """
+
+    index: Indices  # type: ignore[assignment]
+    """Of the glyph's main character in `Characters`. It rises in drawing order."""
+    code: NDArray[np.int32]
+    kind: NDArray[np.int16]
+    angle: NDArray[np.intp]
+    """Glyphs whose lines run the same way have the same number, and 0 is the commonest."""
+    left: Floats
+    right: Floats
+    top: Floats
+    bottom: Floats
+    baseline: Floats
+    em: Floats
+    spaces: Indices
+    """How many spaces were drawn before this glyph."""
+
+    def take(self, chosen: NDArray[Any]) -> "Glyphs":
+        return Glyphs(*(field[chosen] for field in self))
+
+
+class Characters(NamedTuple):
+    """Arrays with an entry for each character, in drawing order."""
+
+    code: NDArray[np.int32]
+    owner: Indices
+    """The main character of its glyph: itself, but for accents, marks and the rest of a ligature."""
+    quad: NDArray[np.complex64]
+    """[N, 4]: its corners on the page, in points."""
+
+
+def read_glyphs(content: pymupdf.DisplayList) -> tuple[Glyphs, Characters, bool] | None:
+    """A page's glyphs in drawing order, their characters, and whether it reads from right to left."""
+    records, direction, vertical = read_characters(content)
+    usable = np.isfinite(records["quad"].sum(axis=1) + direction) & (records["size"] > 0)
+    if not usable.all():
+        records, direction, vertical = records[usable], direction[usable], vertical[usable]
+    code, origin, quad = records["code"].copy(), records["origin"].copy(), records["quad"].copy()
+    code[(code < 0) | (code > 0x10FFFF)] = 0xFFFD
+    kind = kinds_of(code)
+    advance, height = np.abs(quad[:, 3] - quad[:, 2]), np.abs(quad[:, 0] - quad[:, 2])
+    space = (kind & Kind.SPACE > 0) | ((kind & Kind.UNREADABLE > 0) & (height == 0))
+    if space.all():
+        return None
+    em = _font_sizes(records, np.maximum(advance, height), space)
+    if (inkless := (height == 0) & ~space).any():  # As in some OCR layers.
+        quad[inkless, :2] -= (0.8j * em * direction)[inkless, None]
+        quad[inkless, 2:] += (0.2j * em * direction)[inkless, None]
+    end = origin + quad[:, 3] - quad[:, 2]
+    if (kind & Kind.CJK).any() or vertical.any():
+        _turn_vertical_text(origin, end, quad, direction, em, kind, vertical)
+
+    angle, turn = _group_directions(direction, space)
+    start = origin * turn
+    left, right, baseline = start.real, (end * turn).real, start.imag.copy()
+    upper, lower = (quad[:, 0] * turn).imag, (quad[:, 3] * turn).imag
+    top, bottom = np.minimum(upper, lower), np.maximum(upper, lower)
+    # TeX's large operators, brackets and roots hang from their origin. They belong where their ink is.
+    hanging = (top > baseline - 0.15 * em) & (bottom > baseline + 0.55 * em)
+    baseline[hanging] = ((top + bottom) / 2 + 0.25 * em)[hanging]
+
+    index = np.arange(len(code))
+    glyphs = Glyphs(index, code, kind, angle, left, right, top, bottom, baseline, em, space.cumsum())
+    if (kind & Kind.UNREADABLE).any():
+        _name_tex_ligatures(glyphs, records["font"])
+    owner = _owners(glyphs, space)
+    attached = (owner != index) & (advance == 0)
+    quad[attached] = quad[owner[attached]]
+    owner[space] = -1
+    glyphs = glyphs.take(np.flatnonzero(owner == index))
+
+    letters = glyphs.kind[glyphs.kind & Kind.LETTER > 0]
+    right_to_left = 2 * np.count_nonzero(letters & Kind.RIGHT_TO_LEFT) > len(letters)
+    if right_to_left:
+        glyphs = glyphs._replace(left=-glyphs.right, right=-glyphs.left)
+    return glyphs, Characters(code, owner, quad), bool(right_to_left)
+
+
+def _font_sizes(records: NDArray[np.void], extent: Floats, space: NDArray[np.bool_]) -> Floats:
+    """The size that each character appears to have. A Type 3 font may claim any size, such as 0.1."""
+    size: Floats = records["size"].copy()
+    if not (((extent > 4 * size) | (extent < size / 8)) & ~space & (extent > 0)).any():
+        return size
+    font = np.unique(records["font"], return_inverse=True)[1]
+    counted = ~space & (extent > 0)
+    ratio = np.bincount(font, counted * extent / size) / np.maximum(np.bincount(font, counted), 1)
+    ratio /= 0.6  # The mean extent of letters, in ems.
+    size *= np.where((ratio > 5) | ((ratio > 0) & (ratio < 0.2)), ratio, 1)[font]
+    return size
+
+
+def _turn_vertical_text(
+    origin: NDArray[np.complex64],
+    end: NDArray[np.complex64],
+    quad: NDArray[np.complex64],
+    direction: NDArray[np.complex64],
+    em: Floats,
+    kind: NDArray[np.int16],
+    vertical: NDArray[np.bool_],
+) -> None:
+    """Give vertical CJK text a baseline that runs down its middle. Changes the first four arrays."""
+    across = np.where(vertical, quad[:, 0] - quad[:, 2], direction * em)
+    corner = np.where(vertical, quad[:, 3], origin) - 1j * _ASCENT * across
+    # MuPDF's quad for a glyph of a vertical font lies below its ink.
+    quad[vertical] = (corner[:, None] + across[:, None] * np.array([0, 1, 1j, 1 + 1j]))[vertical]
+    # Other writers stack the glyphs of a horizontal font, one by one.
+    step = np.diff(origin) / (direction * em)[1:]
+    stacked = (np.abs(step.real) < 0.7) & (np.abs(step.imag - 1) < 0.7) & (kind[1:] & Kind.CJK > 0)
+    turned = vertical.copy()
+    if stacked.sum() > max(2, len(stacked) / 2):
+        turned[1:] |= stacked
+        turned[:-1] |= stacked
+    origin[turned] = (corner + across / 2)[turned]
+    end[turned] = (origin + 1j * across)[turned]
+    direction[turned] = 1j * across[turned] / np.abs(across[turned])
+
+
+def _group_directions(
+    direction: NDArray[np.complex64], space: NDArray[np.bool_]
+) -> tuple[Indices, NDArray[np.complex64]]:
+    """Each character's `angle`, and the factor that turns its line to run from left to right."""
+    if (direction == direction[0]).all():
+        return np.zeros(len(direction), np.intp), direction.conj()
+
+    def steps(directions: NDArray[np.complex64]) -> Indices:
+        return np.rint(np.angle(directions) * (_ANGLES / 2 / np.pi)).astype(np.intp) % _ANGLES
+
+    rough = steps(direction)
+    main = direction[(rough == np.bincount(rough[~space]).argmax()) & ~space].mean()
+    main /= abs(main)
+    angle = steps(direction / main)
+    return angle, np.exp(-2j * np.pi / _ANGLES * np.arange(_ANGLES)).astype(np.complex64)[angle] / main
+
+
+def _name_tex_ligatures(characters: Glyphs, font: NDArray[np.uintp]) -> None:
+    """The same codes are Greek letters in TeX's math fonts, but those are short, narrow or descend."""
+    _, code, kind, _, left, right, top, bottom, baseline, em, _ = characters
+    shaped = (baseline - top > 0.55 * em) & (bottom - baseline < 0.1 * em) & (right - left > 0.5 * em)
+    touching = (font[1:] == font[:-1]) & (np.abs(left[1:] - right[:-1]) < 0.1 * em[1:])
+    lowercase = (code >= ord("a")) & (code <= ord("z"))
+    in_word = np.append(touching & lowercase[1:], False) | np.append(False, touching & lowercase[:-1])
+    for n in np.flatnonzero((code < 0x20) & shaped & in_word):
+        code[n] = _TEX_LIGATURES.get(code[n], code[n])
+    kind[:] = kinds_of(code)
+
+
+def _owners(characters: Glyphs, space: NDArray[np.bool_]) -> Indices:
+    """The main character of each character's glyph. Accents on letters become combining marks."""
+    index, code, kind, _, left, right, top, bottom, baseline, em, _ = characters
+    # MuPDF gives marks and the later characters of a ligature no width, at the end of the glyph before.
+    attached = right == left
+    attached[1:] &= (np.abs(left[1:] - right[:-1]) < 0.02 * em[1:]) | (kind[1:] & Kind.MARK > 0)
+    attached[0] = False
+    owner: Indices = np.maximum.accumulate(np.where(attached, 0, index))
+    kind[owner[attached & (kind & Kind.LETTER > 0)]] |= Kind.LIGATURE
+
+    for n in np.flatnonzero(kind[:-1] & Kind.MARK).tolist():
+        after, before = n + 1, max(n - 1, 0)
+        leading = _LEADING_MARKS.get(code[n], "")
+        if chr(code[after]) in leading and (chr(code[before]) not in leading or space[owner[n]]):
+            owner[n] = owner[after]
+        elif not kind[owner[n]] & Kind.LIGATURE:
+            while kind[after] & Kind.MARK and after < min(n + 4, len(code) - 1):
+                after += 1
+            # Right-to-left text that is drawn from the left has each mark before its letter.
+            if kind[after] & Kind.RIGHT_TO_LEFT and left[after] >= left[n] - 0.1 * em[n]:
+                owner[n] = owner[after]
+
+    accents = np.flatnonzero((kind & Kind.ACCENT > 0) & ~attached)
+    for step in (-1, 1) if len(accents) else ():
+        letter = (accents + step).clip(0, len(code) - 1)
+        middle = (left[accents] + right[accents]) / 2
+        over = (left[letter] < middle) & (middle < right[letter] + 0.05 * em[letter])
+        near = (bottom[accents] > top[letter] - 0.5 * em[letter]) & (
+            top[accents] < baseline[letter] + 0.3 * em[letter]
+        )
+        placed = over & near & (kind[letter] & Kind.LETTER > 0)
+        owner[accents[placed]] = owner[letter[placed]]
+    for n in accents[owner[accents] != accents].tolist():
+        code[n], code[owner[n]] = ord(ACCENTS[chr(code[n])]), _DOTLESS.get(code[owner[n]], code[owner[n]])
+
+    owner = owner[owner]
+    return np.where(space[owner] | (owner[owner] != owner), index, owner)

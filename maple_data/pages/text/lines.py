@@ -1,0 +1,148 @@
+"""Glyphs into words, lines and blocks, by their positions. All lengths here are in ems."""
+
+import enum
+import itertools
+
+import numpy as np
+from numpy.typing import NDArray
+
+from maple_data.pages.text.characters import Kind
+from maple_data.pages.text.glyphs import Floats, Glyphs, Indices
+from maple_data.pages.text.reading_order import Segment, reading_order
+
+_WORD_GAP = 0.15
+_CJK_WORD_GAP = 0.5
+_SEGMENT_GAP = 0.8
+_SAME_PLACE = 0.1
+_LINE_STEP = 0.85
+
+
+class Break(enum.IntEnum):
+    """What follows a glyph."""
+
+    NONE = 0
+    WORD = 1
+    """The end of a word with no space after it, as in Chinese."""
+    SPACE = 2
+    LINE = 3
+    BLOCK = 4
+
+
+def lay_out(glyphs: Glyphs) -> tuple[Glyphs, NDArray[np.int8]]:
+    """Glyphs in reading order, without overprinted copies, and the `Break` after each."""
+    glyphs = _gather_lines(glyphs)
+    gap, drop, em = _steps(glyphs)
+    ends = (gap > _SEGMENT_GAP * em) | (gap < -0.6 * em) | (np.abs(drop) > em) | (np.diff(glyphs.angle) != 0)
+    starts = np.flatnonzero(np.append(True, ends))
+    lengths = np.diff(starts, append=len(glyphs.em))
+    sizes = np.add.reduceat(glyphs.em, starts) / lengths
+
+    order = _order_segments(glyphs, starts, lengths, sizes)
+    if (np.diff(order) != 1).any():
+        starts, lengths, sizes = starts[order], lengths[order], sizes[order]
+        glyphs = glyphs.take(
+            np.arange(len(glyphs.em)) + (starts - lengths.cumsum() + lengths).repeat(lengths)
+        )
+    return glyphs, _breaks(glyphs, sizes.repeat(lengths))
+
+
+def _steps(glyphs: Glyphs) -> tuple[Floats, Floats, Floats]:
+    """From each glyph to the next: the gap, how far the baseline drops, and the larger font size."""
+    gap, drop = glyphs.left[1:] - glyphs.right[:-1], glyphs.baseline[1:] - glyphs.baseline[:-1]
+    return gap, drop, np.maximum(glyphs.em[1:], glyphs.em[:-1])
+
+
+def _gather_lines(glyphs: Glyphs) -> Glyphs:
+    """Drop the copies that make fake bold and shadows, and sort lines that were not drawn in order.
+
+    Other lines keep their drawing order, which puts scripts and fractions in their place.
+    """
+    by_height = np.lexsort((glyphs.baseline, glyphs.angle))
+    baseline, em = glyphs.baseline[by_height], glyphs.em[by_height]
+    row = np.zeros(len(em))
+    row[by_height[1:]] = (np.abs(np.diff(baseline)) > _SAME_PLACE * em[1:]).cumsum()
+    row += glyphs.angle * len(row)
+    order = np.argsort(row * (np.ptp(glyphs.left) + 1) + glyphs.left, kind="stable")
+
+    placed = glyphs.take(order)
+    gap, drop, em = _steps(placed)
+    level = (np.abs(drop) < _SAME_PLACE * em) & (np.diff(row[order]) == 0)
+    shift, width = np.diff(placed.left), (placed.right - placed.left)[1:]
+    copy = level & (np.diff(placed.code) == 0) & (shift <= np.minimum(_SAME_PLACE * em, width / 2))
+    copy &= np.abs(np.diff(placed.em)) < 0.1 * em
+    linked = level & (gap < _SEGMENT_GAP * em)
+    line = np.append(0, (~linked).cumsum())
+    backwards = linked & (np.diff(order) < 0) & (gap > -0.3 * width)
+    overprinted = linked & (gap < -0.6 * width) & ~copy & (width > 0.2 * em)
+    if not (backwards.any() or copy.any()):
+        return glyphs
+    # Sorting would interleave two texts that are printed over each other.
+    mixed = np.bincount(line[1:], overprinted, line[-1] + 1) > np.maximum(1, 0.1 * np.bincount(line))
+    unordered = (np.bincount(line[1:], backwards | copy, line[-1] + 1) > 0) & ~mixed
+    first_drawn = np.minimum.reduceat(order, np.flatnonzero(np.append(True, ~linked)))
+    kept = np.append(True, ~copy)
+    rank = np.where(unordered[line], first_drawn[line], order)[kept]
+    return glyphs.take(order[kept][np.argsort(rank, kind="stable")])
+
+
+def _order_segments(glyphs: Glyphs, starts: Indices, lengths: Indices, sizes: Floats) -> Indices:
+    """Text at each angle is ordered by itself, the commonest angle first."""
+    baseline = np.add.reduceat(glyphs.baseline.astype(np.float64), starts) / lengths
+    # Without the tips of their ascenders and descenders, neighbouring lines do not overlap.
+    top = np.minimum(np.minimum.reduceat(glyphs.top, starts) + 0.15 * sizes, baseline - 0.35 * sizes)
+    bottom = np.maximum(np.maximum.reduceat(glyphs.bottom, starts) - 0.15 * sizes, baseline - 0.15 * sizes)
+    left, right = np.minimum.reduceat(glyphs.left, starts), np.maximum.reduceat(glyphs.right, starts)
+    columns = (field.tolist() for field in (left, right, top, bottom, baseline))
+    segments = list(map(Segment._make, zip(itertools.count(), *columns, strict=False)))
+    angles, order = glyphs.angle[starts], []
+    for angle in sorted(set(angles.tolist())):
+        chosen = angles == angle
+        em = float(np.dot(sizes[chosen], lengths[chosen]) / lengths[chosen].sum())
+        order += reading_order(list(itertools.compress(segments, chosen.tolist())), em)
+    return np.array([segment.drawn for segment in order])
+
+
+def _breaks(glyphs: Glyphs, line_em: Floats) -> NDArray[np.int8]:
+    gap, drop, em = _steps(glyphs)
+    # Scripts are small, so steps between lines are measured in the size of the text around them.
+    line_em = np.maximum(line_em[1:], line_em[:-1])
+    gap, drop, advance = gap / em, drop / line_em, gap / line_em
+    distance = np.abs(drop)
+    beside = (advance > -0.3) & (advance < _SEGMENT_GAP) & (distance < 2 * _LINE_STEP)
+    turns = np.diff(glyphs.angle) != 0
+    new_line = ((distance > _LINE_STEP) & ~beside) | (advance < -6) | turns
+
+    before, after = glyphs.kind[:-1], glyphs.kind[1:]
+    threshold = np.where(before & after & Kind.CJK, _CJK_WORD_GAP, _WORD_GAP)
+    _allow_for_letter_spacing(threshold, gap, new_line, before & after & Kind.LETTER > 0)
+    # Some writers draw a space after a ligature and take most of its width back.
+    after_ligature = before & Kind.LIGATURE > 0
+    threshold[after_ligature] += 0.05
+    drawn_space = np.abs(np.diff(glyphs.spaces)) > 0
+    drawn_space &= (np.abs(np.diff(glyphs.index)) - np.abs(np.diff(glyphs.spaces)) <= 1) & ~after_ligature
+    stacked = (distance > 0.55) | ((gap < -0.3) & (distance > 0.3))
+    space = (gap > threshold) | drawn_space | stacked
+
+    breaks = np.full(len(glyphs.em), Break.LINE, np.int8)
+    breaks[:-1] = space * Break.SPACE
+    breaks[:-1][new_line] = Break.LINE
+    if len(steps := np.sort(drop[new_line & (drop > 0)])):
+        usual = max(steps[(len(steps) - 1) // 2], 1.15)
+        breaks[:-1][new_line & (drop > 1.45 * usual)] = Break.BLOCK
+    breaks[:-1][turns] = Break.BLOCK
+    return breaks
+
+
+def _allow_for_letter_spacing(
+    threshold: Floats, gap: Floats, new_line: NDArray[np.bool_], letters: NDArray[np.bool_]
+) -> None:
+    """Raise the threshold within runs of three or more equal, narrow gaps between letters."""
+    spaced = letters & (gap > threshold) & (gap < 0.45) & ~new_line
+    equal = spaced[1:] & spaced[:-1] & (np.abs(np.diff(gap)) < 0.1)
+    if not (equal[1:] & equal[:-1]).any():
+        return
+    starts = np.flatnonzero(np.append(True, new_line | (gap > 2))[:-1])
+    lengths = np.diff(starts, append=len(gap))
+    narrowest = np.minimum.reduceat(np.where(letters & ~new_line, gap, np.inf), starts)
+    tracked = (narrowest > 0.05) & (narrowest < 0.45) & (np.add.reduceat(letters, starts) > 0.7 * lengths)
+    np.maximum(threshold, np.where(tracked, narrowest + 0.17, 0).repeat(lengths), out=threshold)
