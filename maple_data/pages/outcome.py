@@ -40,6 +40,10 @@ class PageContent:
     mask: NDArray[np.bool_]
     background: NDArray[np.uint8]
     text: str
+    word_boxes: NDArray[np.int32]
+    word_spans: NDArray[np.int32]
+    unreadable_text: bool
+    """Whether text was left out because it has no Unicode mapping. See `text.PageText` for these four."""
     pixel_hash: bytes
     png: bytes | None
     note: str | None

@@ -13,7 +13,7 @@ from pymupdf import mupdf
 from maple_data.pages.foreground import detect_foreground
 from maple_data.pages.outcome import PageContent, PageOptions, PdfError, storable
 from maple_data.pages.render import render_page
-from maple_data.pages.text import extract_text
+from maple_data.pages.text import read_text
 
 # MuPDF draws what it can of a broken page and warns. Valid files warn too; only these mean lost content.
 _LOST_CONTENT = re.compile(
@@ -44,7 +44,7 @@ def process_page(
                 detail = f"The page holds a {width} x {height} image, above max_image_megapixels."
                 raise PdfError("too_many_pixels", detail)
         rendered = render_page(content, options.max_tiles, buffer)
-        text = extract_text(content)
+        layer = read_text(content, rendered.size)
         draw_warnings = pymupdf.TOOLS.mupdf_warnings()
         if _NO_MEMORY.search(parse_warnings + draw_warnings):
             raise MemoryError
@@ -68,7 +68,10 @@ def process_page(
         size=rendered.size,
         mask=foreground.mask,
         background=foreground.background,
-        text=text,
+        text=layer.text,
+        word_boxes=layer.word_boxes,
+        word_spans=layer.word_spans,
+        unreadable_text=layer.unreadable,
         pixel_hash=digest.digest(),
         png=_png(rendered.unpadded) if options.images else None,
         note=storable(flaw[0]) if flaw else None,

@@ -46,7 +46,7 @@ def render_page(
 ) -> Rendered:
     """Render as a viewer does: upright, cropped, with annotations and form fields.
 
-    Pass `page.get_displaylist()` here and to `extract_text` to interpret the page only once.
+    Pass `page.get_displaylist()` here and to `read_text` to interpret the page only once.
     """
     box = page.rect
     width, height = fitted_size(box.width, box.height, max_tiles)

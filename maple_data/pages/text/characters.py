@@ -1,7 +1,6 @@
 """The characters that MuPDF finds on a page, as numpy arrays in drawing order."""
 
 import ctypes
-import enum
 import unicodedata
 
 import numpy as np
@@ -50,8 +49,8 @@ _UNSPACED_SCRIPTS = ((0x2E80, 0x312F), (0x3190, 0x9FFF), (0xF900, 0xFAFF), (0xFE
 _UNSPACED_SCRIPTS += ((0xFF01, 0xFF0F), (0xFF1A, 0xFF20), (0xFF5B, 0xFF9D), (0x20000, 0x3FFFF))
 
 
-class Kind(enum.IntEnum):
-    """Bits that describe a character."""
+class Kind:
+    """Bits that describe a character. Plain integers, since numpy is slow to convert an enum."""
 
     KNOWN = 1
     SPACE = 2

@@ -1,6 +1,5 @@
 """Glyphs into words, lines and blocks, by their positions. All lengths here are in ems."""
 
-import enum
 import itertools
 
 import numpy as np
@@ -17,7 +16,7 @@ _SAME_PLACE = 0.1
 _LINE_STEP = 0.85
 
 
-class Break(enum.IntEnum):
+class Break:
     """What follows a glyph."""
 
     NONE = 0
