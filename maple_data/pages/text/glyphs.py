@@ -12,10 +12,11 @@ Floats = NDArray[np.float32]
 Indices = NDArray[np.intp]
 
 _ANGLES = 24  # Baselines are grouped in steps of 15 degrees, so that a skewed scan has one direction.
+_MAX_MARKS = 4  # On one letter.
 _ASCENT = 0.88  # Of a CJK glyph's square, in ems above its baseline.
 _DOTLESS = {0x131: ord("i"), 0x237: ord("j")}
-# TeX draws the stroke of "not equal" and a vector's arrow before the symbol that they belong to.
-_LEADING_MARKS = {0x338: "=∈∋≡⊂⊃⊆⊇<>≤≥∼≃≅≈∃|∣"}
+_NEGATION, _VECTOR_ARROW = 0x338, 0x20D7
+_RELATIONS = frozenset(map(ord, "=∈∋≡⊂⊃⊆⊇<>≤≥∼≃≅≈∃|∣"))
 # The codes of ff, fi, fl, ffi and ffl in TeX's two text encodings. Bitmap fonts give no other name.
 _TEX_LIGATURES = {first + n: 0xFB00 + n for first in (0x0B, 0x1B) for n in range(5)}
 
@@ -93,7 +94,8 @@ def read_glyphs(content: pymupdf.DisplayList) -> tuple[Glyphs, Characters, bool]
     owner = _owners(glyphs, space)
     attached = (owner != index) & (advance == 0)
     quad[attached] = quad[owner[attached]]
-    owner[space] = -1
+    # A glyph may stand for several words.
+    owner[space & ~(attached & np.append(attached[1:] & ~space[1:], False))] = -1
     glyphs = glyphs.take(np.flatnonzero(owner == index))
 
     letters = glyphs.kind[glyphs.kind & Kind.LETTER > 0]
@@ -182,16 +184,18 @@ def _owners(characters: Glyphs, space: NDArray[np.bool_]) -> Indices:
     kind[owner[attached & (kind & Kind.LETTER > 0)]] |= Kind.LIGATURE
 
     for n in np.flatnonzero(kind[:-1] & Kind.MARK).tolist():
-        after, before = n + 1, max(n - 1, 0)
-        leading = _LEADING_MARKS.get(code[n], "")
-        if chr(code[after]) in leading and (chr(code[before]) not in leading or space[owner[n]]):
+        before, after = owner[n], n + 1
+        while kind[after] & Kind.MARK and after < min(n + _MAX_MARKS, len(code) - 1):
+            after += 1
+        # TeX draws a mark before its symbol, and so does right-to-left text that is drawn from the left.
+        if code[n] == _NEGATION:
+            leads = code[after] in _RELATIONS and code[before] not in _RELATIONS
+        elif kind[after] & Kind.RIGHT_TO_LEFT:
+            leads = left[after] > left[n] - 0.1 * em[n] and not kind[before] & Kind.LIGATURE
+        else:
+            leads = kind[after] & Kind.LETTER and (code[n] == _VECTOR_ARROW or not kind[before] & Kind.LETTER)
+        if leads:
             owner[n] = owner[after]
-        elif not kind[owner[n]] & Kind.LIGATURE:
-            while kind[after] & Kind.MARK and after < min(n + 4, len(code) - 1):
-                after += 1
-            # Right-to-left text that is drawn from the left has each mark before its letter.
-            if kind[after] & Kind.RIGHT_TO_LEFT and left[after] >= left[n] - 0.1 * em[n]:
-                owner[n] = owner[after]
 
     accents = np.flatnonzero((kind & Kind.ACCENT > 0) & ~attached)
     for step in (-1, 1) if len(accents) else ():

@@ -72,6 +72,14 @@ def _gather_lines(glyphs: Glyphs) -> Glyphs:
     linked = level & (gap < _SEGMENT_GAP * em)
     line = np.append(0, (~linked).cumsum())
     backwards = linked & (np.diff(order) < 0) & (gap > -0.3 * width)
+    # A line may also be left for others and taken up later, as when each font is drawn in turn.
+    # The parts of a formula do not count: they are smaller, or begin close by.
+    drawn_gap, drawn_drop, drawn_em = _steps(glyphs)
+    leaves = (np.abs(drawn_drop) > drawn_em) & (np.abs(drawn_gap) > 2 * drawn_em)
+    leaves &= glyphs.em[1:] > 0.9 * glyphs.em[:-1]
+    left_off = np.append(leaves, False)[order[:-1]]
+    backwards |= linked & left_off & (np.abs(gap) < 0.5 * em)
+    backwards &= (placed.kind[1:] | placed.kind[:-1]) & (Kind.ACCENT | Kind.UNREADABLE) == 0
     overprinted = linked & (gap < -0.6 * width) & ~copy & (width > 0.2 * em)
     if not (backwards.any() or copy.any()):
         return glyphs

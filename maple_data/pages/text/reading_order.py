@@ -10,11 +10,15 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
-_MIN_PROSE_WIDTH = 8  # In ems.
-_MAX_CELL_HEIGHT = 6  # In ems.
+import numpy as np
+
+# In ems: a line of prose, all the lines of a column together, and the tallest cell or formula.
+_MIN_PROSE_WIDTH = 8
+_MIN_PROSE_LENGTH = 48
+_MAX_CELL_HEIGHT = 6
 # These two keep the time linear in the number of segments.
 _MAX_GUTTERS = 4
 _MAX_DEPTH = 12
@@ -122,8 +126,9 @@ def _is_prose(left: list[Segment], right: list[Segment], em: float) -> bool:
     """Whether two sides stand beside each other, each of lines that are mostly long and of about one length."""
     for side in (left, right):
         widths = sorted([segment.right - segment.left for segment in side]) or [0]
-        long = max(_MIN_PROSE_WIDTH * em, 0.7 * widths[len(widths) * 3 // 4])
-        if sum(width > long for width in widths) < max(2, 0.6 * len(widths)):
+        shortest = max(_MIN_PROSE_WIDTH * em, 0.8 * widths[len(widths) * 3 // 4])
+        full = [width for width in widths if width > shortest]
+        if len(full) < 0.6 * len(widths) or sum(full) < _MIN_PROSE_LENGTH * em:
             return False
     top = max(min(segment.top for segment in side) for side in (left, right))
     return min(max(segment.bottom for segment in side) for side in (left, right)) > top + em
@@ -134,33 +139,49 @@ def _by_rows(bands: list[Band], em: float) -> list[Segment]:
     for start, end in [*_zones_drawn_in_parts(bands, em), (len(bands), len(bands))]:
         for band in bands[done:start]:
             ordered += _within_band(band, em) if len(band) > 1 else band
-        ordered += sorted(_joined(bands[start:end]))
+        passes = _passes(sorted(_joined(bands[start:end])), em)
+        extents = [(min(s.left for s in each), max(s.right for s in each), each) for each in passes]
+        extents.sort(key=itemgetter(0))
+        side_by_side = all(a[1] < b[0] for a, b in itertools.pairwise(extents))
+        ordered += _joined([extent[2] for extent in extents] if side_by_side else passes)
         done = end
     return ordered
 
 
-def _zones_drawn_in_parts(bands: list[Band], em: float) -> list[Zone]:
-    """Zones in which the drawing goes back up and to the right, to the next column, cell or numerator."""
-    drawn = sorted([(segment, number) for number, band in enumerate(bands) for segment in band])
-    zones, visited = [], []
-    for (before, from_band), (after, to_band) in itertools.pairwise(drawn):
-        bisect.insort(visited, from_band)
-        if to_band >= from_band or after.left < before.right - 0.5 * em:
-            continue
-        # A footer that is drawn before the page's body leads upwards too, but not from a column of lines.
-        lines_passed = bisect.bisect_left(visited, from_band) - bisect.bisect_right(visited, to_band)
-        if before.top - after.top < _MAX_CELL_HEIGHT * em or lines_passed > 1:
-            zones.append((to_band, from_band + 1))
+def _passes(drawn: list[Segment], em: float) -> list[list[Segment]]:
+    """Split the drawing order wherever it jumps far up the page."""
+    jumps = [n for n in range(1, len(drawn)) if drawn[n - 1].top - drawn[n].top > _MAX_CELL_HEIGHT * em]
+    return [drawn[start:end] for start, end in itertools.pairwise([0, *jumps, len(drawn)]) if end > start]
 
-    # A column may begin with a figure, whose labels are in any order. Take in all that was drawn meanwhile.
-    places = [segment.drawn for segment, _ in drawn]
-    numbers = [number for _, number in drawn]
-    widened = []
+
+def _zones_drawn_in_parts(bands: list[Band], em: float) -> list[Zone]:
+    """Zones in which the drawing goes back up, for the next column, table cell or numerator."""
+    band_of = {segment.drawn: number for number, band in enumerate(bands) for segment in band}
+    drawn = sorted(_joined(bands))
+    numbers = [band_of[segment.drawn] for segment in drawn]
+    zones = [
+        (to_band, from_band + 1)
+        for before, after, from_band, to_band in zip(drawn, drawn[1:], numbers, numbers[1:], strict=False)
+        if to_band < from_band
+        and after.left > before.right - 0.5 * em
+        and before.top - after.top <= _MAX_CELL_HEIGHT * em
+    ]
+    # After a longer jump comes another column if its lines stand beside earlier ones. A header does not.
+    filled: set[float] = set()
+    for earlier, later in itertools.pairwise(_passes(drawn, em)):
+        filled.update(s.baseline // (em / 3) + n for s in earlier for n in range(-1, 2))
+        beside = [band_of[s.drawn] for s in later if s.baseline // (em / 3) in filled]
+        if len(set(beside)) > 1 or len(beside) > 3:
+            zones.append((min(beside), max(beside) + 1))
+
+    # Take in what was drawn between a zone's parts: the end of one column and the start of the next.
+    places = [segment.drawn for segment in drawn]
+    widened, in_order = [], np.array(numbers)
     for start, end in _merged(zones):
         inside = _joined(bands[start:end])
         first = bisect.bisect_left(places, min(inside).drawn)
-        last = min(bisect.bisect_right(places, max(inside).drawn), first + 2 * len(inside))
-        widened += [(start, end), (min(numbers[first:last]), max(numbers[first:last]) + 1)]
+        meanwhile = in_order[first : bisect.bisect_right(places, max(inside).drawn)]
+        widened.append((int(meanwhile.min()), int(meanwhile.max()) + 1))
     return _merged(widened)
 
 
