@@ -1,6 +1,6 @@
 """A page's text layer in reading order, and where each word is.
 
-The data passes through `characters`, `glyphs`, `lines` (with `reading_order`), `bidi` and `repair`.
+The data passes through `mupdf_records`, `glyphs`, `lines` (with `reading_order`), `bidi` and `repair`.
 """
 
 from maple_data.pages.text.extract import PageText, extract_text, read_text

@@ -1,13 +1,13 @@
-"""Lines that hold right-to-left text, from the order in which they are seen to that in which they are typed."""
+"""Puts lines that hold right-to-left text in the order in which they are typed."""
 
 import re
 
 import numpy as np
 from numpy.typing import NDArray
 
-from maple_data.pages.text.characters import Kind
 from maple_data.pages.text.glyphs import Glyphs
-from maple_data.pages.text.lines import Break
+from maple_data.pages.text.kinds import Kind
+from maple_data.pages.text.lines import Break, lay_out
 
 # These match a line's classes: L or R for a letter, by its direction, 0 for a digit, and else itself.
 _NUMBER = r"[$€£#]?0+(?:[.,:/+-]0+)*[%°]?"
@@ -18,7 +18,16 @@ _MIRRORED = dict(zip(_OPENING + _CLOSING, _CLOSING + _OPENING, strict=True))
 _SPACE = -1
 
 
-def logical_order(
+def lay_out_both_directions(glyphs: Glyphs) -> tuple[Glyphs, NDArray[np.int8]]:
+    """Like `lay_out`. A page that mostly reads from the right is mirrored, so its columns do too."""
+    letters = glyphs.kind[glyphs.kind & Kind.LETTER > 0]
+    right_to_left = 2 * int(np.count_nonzero(letters & Kind.RIGHT_TO_LEFT)) > len(letters)
+    if right_to_left:
+        glyphs = glyphs._replace(left=-glyphs.right, right=-glyphs.left)
+    return _logical_order(*lay_out(glyphs), right_to_left)
+
+
+def _logical_order(
     glyphs: Glyphs, breaks: NDArray[np.int8], right_to_left: bool
 ) -> tuple[Glyphs, NDArray[np.int8]]:
     """Reorder each line's glyphs, which are given in the page's direction of reading."""

@@ -6,18 +6,18 @@ import numpy as np
 import pymupdf
 from numpy.typing import NDArray
 
-from maple_data.pages.text.bidi import logical_order
-from maple_data.pages.text.characters import Kind, kinds_of
+from maple_data.pages.text.bidi import lay_out_both_directions
 from maple_data.pages.text.glyphs import Characters, Glyphs, read_glyphs
+from maple_data.pages.text.kinds import Kind
 from maple_data.pages.text.lines import Break, lay_out
 from maple_data.pages.text.repair import WORD_END, repair_text
 
 # A formula may have a few symbols with no name. A line with this many, and little else, is lost text.
 _MIN_UNREADABLE_GLYPHS = 8
-# What follows a glyph, for each `Break`, padded with zeros.
-_SEPARATORS = (
-    np.array(["", WORD_END, f"{WORD_END} ", f"{WORD_END}\n", f"{WORD_END}\n\n"]).view("u4").reshape(-1, 3)
-)
+# For each `Break`, a row of code points: a place for the character, then what follows it, padded with zeros.
+_SEPARATORS = np.array(["?", *(f"?{WORD_END}{space}" for space in ("", " ", "\n", "\n\n"))], "<U4")
+_SEPARATORS = _SEPARATORS.view("<u4").reshape(-1, 4)
+_IS_BLANK = np.array([chr(code) in " \n" for code in range(64)])
 
 
 @dataclass(frozen=True)
@@ -45,24 +45,25 @@ def read_text(page: pymupdf.Page | pymupdf.DisplayList, size: tuple[int, int]) -
     found = read_glyphs(content)
     if found is None:
         return _no_text(unreadable=False)
-    glyphs, characters, right_to_left = found
-    glyphs, breaks = lay_out(glyphs)
-    if (glyphs.kind & Kind.RIGHT_TO_LEFT).any():
-        glyphs, breaks = logical_order(glyphs, breaks, right_to_left)
-    readable = _readable(glyphs, breaks)
-    if not readable.any():
-        return _no_text(unreadable=True)
-    if not readable.all():
-        glyphs, breaks = glyphs.take(readable), breaks[readable]
-    # Each character of a script without spaces counts as a word.
-    unspaced = np.flatnonzero((glyphs.kind[:-1] | glyphs.kind[1:]) & Kind.CJK)
-    breaks[unspaced] = np.maximum(breaks[unspaced], Break.WORD)
+    glyphs, characters = found
+    kinds = np.bitwise_or.reduce(glyphs.kind)
+    glyphs, breaks = lay_out_both_directions(glyphs) if kinds & Kind.RIGHT_TO_LEFT else lay_out(glyphs)
+    unreadable = False
+    if kinds & Kind.UNREADABLE:
+        readable = _readable(glyphs, breaks)
+        glyphs, breaks, unreadable = glyphs.take(readable), breaks[readable], not readable.all()
+        if not len(breaks):
+            return _no_text(unreadable)
+    if kinds & Kind.CJK:  # Each character of a script without spaces counts as a word.
+        unspaced = np.flatnonzero((glyphs.kind[:-1] | glyphs.kind[1:]) & Kind.CJK)
+        breaks[unspaced] = np.maximum(breaks[unspaced], Break.WORD)
 
     marked_text, corners = _spell(glyphs, breaks, characters)
     text, spans = _word_spans(repair_text(marked_text))
     boxes = _pixel_boxes(corners, content.rect, size)
-    kept = spans[:, 1] > spans[:, 0]
-    return PageText(text, boxes[kept], spans[kept], unreadable=not readable.all())
+    if not (kept := spans[:, 1] > spans[:, 0]).all():  # A soft hyphen by itself leaves no word.
+        boxes, spans = boxes[kept], spans[kept]
+    return PageText(text, boxes, spans, unreadable)
 
 
 def _no_text(unreadable: bool) -> PageText:
@@ -72,8 +73,8 @@ def _no_text(unreadable: bool) -> PageText:
 def _readable(glyphs: Glyphs, breaks: NDArray[np.int8]) -> NDArray[np.bool_]:
     """False for the glyphs of lines that are mostly unreadable, and for all of them if the page is."""
     unreadable = glyphs.kind & Kind.UNREADABLE > 0
-    if not unreadable.any() or unreadable.mean() > 0.5:
-        return np.full(len(breaks), not unreadable.any())
+    if unreadable.mean() > 0.5:
+        return np.zeros(len(breaks), np.bool_)
     line = np.append(0, (breaks[:-1] >= Break.LINE).cumsum())
     counts = np.bincount(line, unreadable)
     readable: NDArray[np.bool_] = (counts < _MIN_UNREADABLE_GLYPHS) | (counts <= np.bincount(line) / 2)
@@ -83,52 +84,48 @@ def _readable(glyphs: Glyphs, breaks: NDArray[np.int8]) -> NDArray[np.bool_]:
 def _spell(
     glyphs: Glyphs, breaks: NDArray[np.int8], characters: Characters
 ) -> tuple[str, NDArray[np.float32]]:
-    """The text, with WORD_END after each word, and the words' boxes [N, 4] in points."""
-    code = characters.code.copy()
+    """The text, with WORD_END after each word, and the words' boxes [4, N] in points."""
+    code, owner, quad = characters
     code[glyphs.index] = glyphs.code
-    rank = np.full(len(code) + 1, -1)
-    rank[glyphs.index] = np.arange(len(breaks))
-    rank = rank[characters.owner]
-    order = np.flatnonzero(rank >= 0)
-    if len(order) > len(breaks):
-        order = order[np.argsort(2 * rank[order] + (characters.owner[order] != order), kind="stable")]
-        breaks = np.where(np.diff(rank[order], append=-1), breaks[rank[order]], 0)
-    else:
-        order = glyphs.index
+    order = glyphs.index
+    attached = ((owner >= 0) & (owner != np.arange(len(owner)))).nonzero()[0]
+    if len(attached):  # Each follows its glyph's main character, if that glyph was kept.
+        rank = np.full(len(owner), -1)
+        rank[order] = np.arange(len(order))
+        attached = attached[rank[owner[attached]] >= 0]
+        positions = rank[owner[attached]]
+        order, breaks = np.insert(order, positions + 1, attached), np.insert(breaks, positions, Break.NONE)
 
-    code = code[order]
-    kind = kinds_of(code)
-    code[(kind & Kind.UNREADABLE > 0) & ~_is_private_use(code)] = 0xFFFD
-    slots = np.concatenate([code[:, None].view("u4"), _SEPARATORS[breaks]], axis=1).ravel()
-    text = slots[slots > 0].astype("<u4").tobytes().decode("utf-32-le")
+    slots = _SEPARATORS.take(breaks, axis=0)
+    slots[:, 0] = np.where(code < ord(" "), 0xFFFD, code)[order]
+    text = slots[slots > 0].tobytes().decode("utf-32-le", "surrogatepass")
 
-    starts = 4 * np.flatnonzero(np.append(True, breaks[:-1]))
-    points = characters.quad[order].ravel()
-    edges = [
-        extreme.reduceat(axis, starts)
-        for extreme in (np.minimum, np.maximum)
-        for axis in (points.real, points.imag)
-    ]
-    return text, np.stack(edges, axis=1)
-
-
-def _is_private_use(code: NDArray[np.int32]) -> NDArray[np.bool_]:
-    return ((code >= 0xE000) & (code <= 0xF8FF)) | (code >= 0xF0000)
+    starts = np.concatenate(([0], breaks[:-1].nonzero()[0] + 1))
+    points = quad.take(order, axis=1).view(np.float32)
+    low = np.minimum.reduceat(points.min(axis=0).reshape(-1, 2), starts)
+    high = np.maximum.reduceat(points.max(axis=0).reshape(-1, 2), starts)
+    return text, np.concatenate([low.T, high.T])
 
 
 def _word_spans(marked_text: str) -> tuple[str, NDArray[np.int32]]:
     """The text without its WORD_END marks, and the spans [N, 2] that they ended."""
-    words = marked_text.split(WORD_END)[:-1]
-    ends = np.cumsum(list(map(len, words)))
-    starts = ends - list(map(len, map(str.lstrip, words)))
-    return "".join(words), np.stack([starts, ends], axis=1).astype(np.int32)
+    code = np.frombuffer(marked_text.encode("utf-32-le"), "<u4")
+    marks = (code == ord(WORD_END)).nonzero()[0]
+    spans = np.zeros((len(marks), 2), np.int32)
+    spans[:, 1] = marks - np.arange(len(marks))
+    # A word starts after the spaces that follow the word before, of which there are at most two.
+    first = _IS_BLANK.take(code.take(marks[:-1] + 1), mode="clip")
+    second = _IS_BLANK.take(code.take(marks[:-1] + 2, mode="clip"), mode="clip")
+    spans[1:, 0] = spans[:-1, 1] + first + (first & second)
+    return marked_text.replace(WORD_END, ""), spans
 
 
 def _pixel_boxes(
     corners: NDArray[np.float32], page: pymupdf.Rect, size: tuple[int, int]
 ) -> NDArray[np.int32]:
     """Round outwards, keeping each box inside the page and at least a pixel wide and high."""
-    scaled = (corners.reshape(-1, 2, 2) - (page.x0, page.y0)) * np.divide(size, (page.width, page.height))
-    low = np.floor(scaled[:, 0]).clip(0, np.subtract(size, 1))
-    high = np.ceil(scaled[:, 1]).clip(low + 1, size)
-    return np.concatenate([low, high], axis=1).astype(np.int32)
+    origin, pixels = np.array([[page.x0], [page.y0]]), np.array(size)[:, None]
+    low, high = (corners.reshape(2, 2, -1) - origin) * (pixels / [[page.width], [page.height]])
+    low = np.minimum(np.maximum(np.floor(low), 0), pixels - 1)
+    high = np.minimum(np.maximum(np.ceil(high), low + 1), pixels)
+    return np.concatenate([low, high]).T.astype(np.int32, order="C")

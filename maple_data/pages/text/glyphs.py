@@ -6,13 +6,16 @@ import numpy as np
 import pymupdf
 from numpy.typing import NDArray
 
-from maple_data.pages.text.characters import ACCENTS, Kind, kinds_of, read_characters
+from maple_data.pages.text.kinds import ACCENTS, Kind, kinds_of
+from maple_data.pages.text.mupdf_records import Records, read_records
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.intp]
 
 _ANGLES = 24  # Baselines are grouped in steps of 15 degrees, so that a skewed scan has one direction.
 _MAX_MARKS = 4  # On one letter.
+_MAX_POINTS = 1e7  # Beyond it a coordinate is an error, and would overflow.
+_MEAN_EXTENT = 0.6  # Of a letter's longer side, in ems.
 _ASCENT = 0.88  # Of a CJK glyph's square, in ems above its baseline.
 _DOTLESS = {0x131: ord("i"), 0x237: ord("j")}
 _NEGATION, _VECTOR_ARROW = 0x338, 0x20D7
@@ -25,7 +28,7 @@ class Glyphs(NamedTuple):
     """Arrays with an entry for each glyph. Spaces are not glyphs.
 
     Coordinates are in points, turned so that a glyph's line runs from left to right and the next
-    line lies below. On a page of mostly right-to-left text they are mirrored too.
+    line lies below.
     """
 
     index: Indices  # type: ignore[assignment]
@@ -54,73 +57,82 @@ class Characters(NamedTuple):
     owner: Indices
     """The main character of its glyph: itself, but for accents, marks and the rest of a ligature."""
     quad: NDArray[np.complex64]
-    """[N, 4]: its corners on the page, in points."""
+    """[4, N]: its corners on the page, in points."""
 
 
-def read_glyphs(content: pymupdf.DisplayList) -> tuple[Glyphs, Characters, bool] | None:
-    """A page's glyphs in drawing order, their characters, and whether it reads from right to left."""
-    records, direction, vertical = read_characters(content)
-    usable = np.isfinite(records["quad"].sum(axis=1) + direction) & (records["size"] > 0)
+def read_glyphs(content: pymupdf.DisplayList) -> tuple[Glyphs, Characters] | None:
+    """A page's glyphs in drawing order and their characters, or None if it has none."""
+    records, lines, lengths = read_records(content)
+    direction, vertical = lines["direction"].repeat(lengths), lines["vertical"].repeat(lengths)
+    quad = records["quad"].T.copy()
+    usable = (np.abs(quad).max(axis=0) < _MAX_POINTS) & (records["size"] > 1 / _MAX_POINTS)
     if not usable.all():
-        records, direction, vertical = records[usable], direction[usable], vertical[usable]
-    code, origin, quad = records["code"].copy(), records["origin"].copy(), records["quad"].copy()
-    code[(code < 0) | (code > 0x10FFFF)] = 0xFFFD
+        records, direction, vertical, quad = (
+            records[usable],
+            direction[usable],
+            vertical[usable],
+            quad[:, usable],
+        )
+    code, origin = records["code"].copy(), records["origin"].copy()
+    code[code.view(np.uint32) > 0x10FFFF] = 0xFFFD
     kind = kinds_of(code)
-    advance, height = np.abs(quad[:, 3] - quad[:, 2]), np.abs(quad[:, 0] - quad[:, 2])
-    space = (kind & Kind.SPACE > 0) | ((kind & Kind.UNREADABLE > 0) & (height == 0))
+    found = np.bitwise_or.reduce(kind)
+    advance, height = quad[3] - quad[2], np.abs(quad[0] - quad[2])
+    inkless = height == 0
+    space = (kind & Kind.SPACE > 0) | ((kind & Kind.UNREADABLE > 0) & inkless)
     if space.all():
         return None
-    em = _font_sizes(records, np.maximum(advance, height), space)
-    if (inkless := (height == 0) & ~space).any():  # As in some OCR layers.
-        quad[inkless, :2] -= (0.8j * em * direction)[inkless, None]
-        quad[inkless, 2:] += (0.2j * em * direction)[inkless, None]
-    end = origin + quad[:, 3] - quad[:, 2]
-    if (kind & Kind.CJK).any() or vertical.any():
-        _turn_vertical_text(origin, end, quad, direction, em, kind, vertical)
+    em = _font_sizes(records, np.maximum(np.abs(advance), height), ~(space | inkless))
+    if (inkless := inkless & ~space).any():  # As in some OCR layers.
+        quad += np.array([[-0.8j], [-0.8j], [0.2j], [0.2j]]) * (em * direction * inkless)
+    if found & Kind.CJK or vertical.any():
+        _turn_vertical_text(origin, advance, quad, direction, em, kind, vertical)
 
     angle, turn = _group_directions(direction, space)
     start = origin * turn
-    left, right, baseline = start.real, (end * turn).real, start.imag.copy()
-    upper, lower = (quad[:, 0] * turn).imag, (quad[:, 3] * turn).imag
+    left, baseline = start.real.copy(), start.imag.copy()
+    right = left + np.abs(advance)
+    upper, lower = (quad[0] * turn).imag, (quad[3] * turn).imag
     top, bottom = np.minimum(upper, lower), np.maximum(upper, lower)
     # TeX's large operators, brackets and roots hang from their origin. They belong where their ink is.
     hanging = (top > baseline - 0.15 * em) & (bottom > baseline + 0.55 * em)
-    baseline[hanging] = ((top + bottom) / 2 + 0.25 * em)[hanging]
+    if hanging.any():
+        baseline[hanging] = ((top + bottom) / 2 + 0.25 * em)[hanging]
 
     index = np.arange(len(code))
     glyphs = Glyphs(index, code, kind, angle, left, right, top, bottom, baseline, em, space.cumsum())
-    if (kind & Kind.UNREADABLE).any():
+    if found & Kind.UNREADABLE:
         _name_tex_ligatures(glyphs, records["font"])
-    owner = _owners(glyphs, space)
-    attached = (owner != index) & (advance == 0)
-    quad[attached] = quad[owner[attached]]
-    # A glyph may stand for several words.
-    owner[space & ~(attached & np.append(attached[1:] & ~space[1:], False))] = -1
-    glyphs = glyphs.take(np.flatnonzero(owner == index))
+    owner = index.copy()
+    if (widthless := right == left).any():
+        owner = _attach_widthless(glyphs, widthless, space)
+        quad[:, widthless] = quad[:, owner[widthless]]
+    if found & Kind.ACCENT:
+        _attach_accents(glyphs, owner)
+        owner = owner[owner]
+    # A space is kept only inside a glyph that stands for several words.
+    space[:-1] &= ~(widthless[:-1] & (owner[:-1] == owner[1:]))
+    owner[space] = -1
+    if len(main := (owner == index).nonzero()[0]) < len(index):
+        glyphs = glyphs.take(main)
+    return glyphs, Characters(code, owner, quad)
 
-    letters = glyphs.kind[glyphs.kind & Kind.LETTER > 0]
-    right_to_left = 2 * np.count_nonzero(letters & Kind.RIGHT_TO_LEFT) > len(letters)
-    if right_to_left:
-        glyphs = glyphs._replace(left=-glyphs.right, right=-glyphs.left)
-    return glyphs, Characters(code, owner, quad), bool(right_to_left)
 
-
-def _font_sizes(records: NDArray[np.void], extent: Floats, space: NDArray[np.bool_]) -> Floats:
+def _font_sizes(records: Records, extent: Floats, inked: NDArray[np.bool_]) -> Floats:
     """The size that each character appears to have. A Type 3 font may claim any size, such as 0.1."""
     size: Floats = records["size"].copy()
-    if not (((extent > 4 * size) | (extent < size / 8)) & ~space & (extent > 0)).any():
+    relative = extent / size
+    if not (((relative > 4) | (relative < 1 / 8)) & inked).any():
         return size
     font = np.unique(records["font"], return_inverse=True)[1]
-    counted = ~space & (extent > 0)
-    ratio = np.bincount(font, counted * extent / size) / np.maximum(np.bincount(font, counted), 1)
-    ratio /= 0.6  # The mean extent of letters, in ems.
-    size *= np.where((ratio > 5) | ((ratio > 0) & (ratio < 0.2)), ratio, 1)[font]
+    error = np.bincount(font, inked * relative) / np.maximum(np.bincount(font, inked), 1) / _MEAN_EXTENT
+    size *= np.where((error > 5) | ((error > 0) & (error < 1 / 5)), error, 1)[font]
     return size
 
 
 def _turn_vertical_text(
     origin: NDArray[np.complex64],
-    end: NDArray[np.complex64],
+    advance: NDArray[np.complex64],
     quad: NDArray[np.complex64],
     direction: NDArray[np.complex64],
     em: Floats,
@@ -128,10 +140,10 @@ def _turn_vertical_text(
     vertical: NDArray[np.bool_],
 ) -> None:
     """Give vertical CJK text a baseline that runs down its middle. Changes the first four arrays."""
-    across = np.where(vertical, quad[:, 0] - quad[:, 2], direction * em)
-    corner = np.where(vertical, quad[:, 3], origin) - 1j * _ASCENT * across
+    across = np.where(vertical, quad[0] - quad[2], direction * em)
+    corner = np.where(vertical, quad[3], origin) - 1j * _ASCENT * across
     # MuPDF's quad for a glyph of a vertical font lies below its ink.
-    quad[vertical] = (corner[:, None] + across[:, None] * np.array([0, 1, 1j, 1 + 1j]))[vertical]
+    quad[:, vertical] = corner[vertical] + across[vertical] * np.array([[0], [1], [1j], [1 + 1j]])
     # Other writers stack the glyphs of a horizontal font, one by one.
     step = np.diff(origin) / (direction * em)[1:]
     stacked = (np.abs(step.real) < 0.7) & (np.abs(step.imag - 1) < 0.7) & (kind[1:] & Kind.CJK > 0)
@@ -140,7 +152,7 @@ def _turn_vertical_text(
         turned[1:] |= stacked
         turned[:-1] |= stacked
     origin[turned] = (corner + across / 2)[turned]
-    end[turned] = (origin + 1j * across)[turned]
+    advance[turned] = 1j * across[turned]
     direction[turned] = 1j * across[turned] / np.abs(across[turned])
 
 
@@ -173,17 +185,16 @@ def _name_tex_ligatures(characters: Glyphs, font: NDArray[np.uintp]) -> None:
     kind[:] = kinds_of(code)
 
 
-def _owners(characters: Glyphs, space: NDArray[np.bool_]) -> Indices:
-    """The main character of each character's glyph. Accents on letters become combining marks."""
-    index, code, kind, _, left, right, top, bottom, baseline, em, _ = characters
-    # MuPDF gives marks and the later characters of a ligature no width, at the end of the glyph before.
-    attached = right == left
-    attached[1:] &= (np.abs(left[1:] - right[:-1]) < 0.02 * em[1:]) | (kind[1:] & Kind.MARK > 0)
+def _attach_widthless(characters: Glyphs, widthless: NDArray[np.bool_], space: NDArray[np.bool_]) -> Indices:
+    """Each character's owner. MuPDF puts marks and the rest of a ligature at the end of the glyph before."""
+    index, code, kind, _, left, right, _, _, _, em, _ = characters
+    attached = widthless.copy()
     attached[0] = False
+    attached[1:] &= (np.abs(left[1:] - right[:-1]) < 0.02 * em[1:]) | (kind[1:] & Kind.MARK > 0)
     owner: Indices = np.maximum.accumulate(np.where(attached, 0, index))
     kind[owner[attached & (kind & Kind.LETTER > 0)]] |= Kind.LIGATURE
 
-    for n in np.flatnonzero(kind[:-1] & Kind.MARK).tolist():
+    for n in np.flatnonzero(attached[:-1] & (kind[:-1] & Kind.MARK > 0)).tolist():
         before, after = owner[n], n + 1
         while kind[after] & Kind.MARK and after < min(n + _MAX_MARKS, len(code) - 1):
             after += 1
@@ -194,11 +205,16 @@ def _owners(characters: Glyphs, space: NDArray[np.bool_]) -> Indices:
             leads = left[after] > left[n] - 0.1 * em[n] and not kind[before] & Kind.LIGATURE
         else:
             leads = kind[after] & Kind.LETTER and (code[n] == _VECTOR_ARROW or not kind[before] & Kind.LETTER)
-        if leads:
-            owner[n] = owner[after]
+        if leads and not attached[after]:
+            owner[n] = after
+    return np.where(space[owner], index, owner)
 
-    accents = np.flatnonzero((kind & Kind.ACCENT > 0) & ~attached)
-    for step in (-1, 1) if len(accents) else ():
+
+def _attach_accents(characters: Glyphs, owner: Indices) -> None:
+    """Give an accent that is drawn over or under a letter to that letter, as a combining mark."""
+    index, code, kind, _, left, right, top, bottom, baseline, em, _ = characters
+    accents = np.flatnonzero((kind & Kind.ACCENT > 0) & (owner == index))
+    for step in (-1, 1):
         letter = (accents + step).clip(0, len(code) - 1)
         middle = (left[accents] + right[accents]) / 2
         over = (left[letter] < middle) & (middle < right[letter] + 0.05 * em[letter])
@@ -209,6 +225,3 @@ def _owners(characters: Glyphs, space: NDArray[np.bool_]) -> Indices:
         owner[accents[placed]] = owner[letter[placed]]
     for n in accents[owner[accents] != accents].tolist():
         code[n], code[owner[n]] = ord(ACCENTS[chr(code[n])]), _DOTLESS.get(code[owner[n]], code[owner[n]])
-
-    owner = owner[owner]
-    return np.where(space[owner] | (owner[owner] != owner), index, owner)

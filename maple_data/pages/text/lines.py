@@ -1,13 +1,14 @@
 """Glyphs into words, lines and blocks, by their positions. All lengths here are in ems."""
 
 import itertools
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from maple_data.pages.text.characters import Kind
 from maple_data.pages.text.glyphs import Floats, Glyphs, Indices
-from maple_data.pages.text.reading_order import Segment, reading_order
+from maple_data.pages.text.kinds import Kind
+from maple_data.pages.text.reading_order import MIN_PROSE_LENGTH, Segment, reading_order
 
 _WORD_GAP = 0.15
 _CJK_WORD_GAP = 0.5
@@ -29,20 +30,34 @@ class Break:
 
 def lay_out(glyphs: Glyphs) -> tuple[Glyphs, NDArray[np.int8]]:
     """Glyphs in reading order, without overprinted copies, and the `Break` after each."""
-    glyphs = _gather_lines(glyphs)
     gap, drop, em = _steps(glyphs)
-    ends = (gap > _SEGMENT_GAP * em) | (gap < -0.6 * em) | (np.abs(drop) > em) | (np.diff(glyphs.angle) != 0)
-    starts = np.flatnonzero(np.append(True, ends))
-    lengths = np.diff(starts, append=len(glyphs.em))
-    sizes = np.add.reduceat(glyphs.em, starts) / lengths
+    goes_back = (gap < 0.5 * (glyphs.left - glyphs.right)[1:]) & (drop < 0.3 * em)
+    # Most pages are drawn from left to right and from the top down, and need no sorting.
+    in_order = not (goes_back | (drop < -0.6 * em)).any() and not glyphs.angle.any()
+    if not in_order:
+        glyphs = _gather_lines(glyphs)
+        gap, drop, em = _steps(glyphs)
+    wide = gap > _SEGMENT_GAP * em
+    starts, lengths = _runs(wide | (gap < -0.6 * em) | (np.abs(drop) > em) | _changes(glyphs.angle))
+    sizes = np.add.reduceat(glyphs.em, starts) / lengths.astype(np.float32)
 
-    order = _order_segments(glyphs, starts, lengths, sizes)
-    if (np.diff(order) != 1).any():
+    may_have_columns = lengths[1:][wide[starts[1:] - 1]].sum() >= MIN_PROSE_LENGTH / 2
+    if may_have_columns or not in_order:
+        order = _order_segments(glyphs, starts, lengths, sizes)
         starts, lengths, sizes = starts[order], lengths[order], sizes[order]
-        glyphs = glyphs.take(
-            np.arange(len(glyphs.em)) + (starts - lengths.cumsum() + lengths).repeat(lengths)
-        )
+        if (shifts := starts - lengths.cumsum() + lengths).any():
+            glyphs = glyphs.take(np.arange(len(glyphs.em)) + shifts.repeat(lengths))
     return glyphs, _breaks(glyphs, sizes.repeat(lengths))
+
+
+def _changes(values: NDArray[Any]) -> NDArray[np.bool_]:
+    return np.not_equal(values[1:], values[:-1])
+
+
+def _runs(ends: NDArray[np.bool_]) -> tuple[Indices, Indices]:
+    """The starts and lengths of runs of glyphs, given whether one ends between each glyph and the next."""
+    bounds = np.concatenate(([True], ends, [True])).nonzero()[0]
+    return bounds[:-1], bounds[1:] - bounds[:-1]
 
 
 def _steps(glyphs: Glyphs) -> tuple[Floats, Floats, Floats]:
@@ -56,37 +71,37 @@ def _gather_lines(glyphs: Glyphs) -> Glyphs:
 
     Other lines keep their drawing order, which puts scripts and fractions in their place.
     """
-    by_height = np.lexsort((glyphs.baseline, glyphs.angle))
-    baseline, em = glyphs.baseline[by_height], glyphs.em[by_height]
-    row = np.zeros(len(em))
-    row[by_height[1:]] = (np.abs(np.diff(baseline)) > _SAME_PLACE * em[1:]).cumsum()
-    row += glyphs.angle * len(row)
-    order = np.argsort(row * (np.ptp(glyphs.left) + 1) + glyphs.left, kind="stable")
+    height = glyphs.angle * (float(np.ptp(glyphs.baseline)) + float(glyphs.em.max())) + glyphs.baseline
+    by_height = height.argsort(kind="stable")
+    height = height[by_height]
+    row = np.zeros(len(height))
+    row[by_height[1:]] = (height[1:] - height[:-1] > _SAME_PLACE * glyphs.em[by_height[1:]]).cumsum()
+    order = (row * (float(np.ptp(glyphs.left)) + 1) + glyphs.left).argsort(kind="stable")
 
     placed = glyphs.take(order)
     gap, drop, em = _steps(placed)
-    level = (np.abs(drop) < _SAME_PLACE * em) & (np.diff(row[order]) == 0)
-    shift, width = np.diff(placed.left), (placed.right - placed.left)[1:]
-    copy = level & (np.diff(placed.code) == 0) & (shift <= np.minimum(_SAME_PLACE * em, width / 2))
-    copy &= np.abs(np.diff(placed.em)) < 0.1 * em
-    linked = level & (gap < _SEGMENT_GAP * em)
-    line = np.append(0, (~linked).cumsum())
-    backwards = linked & (np.diff(order) < 0) & (gap > -0.3 * width)
+    shift, width = placed.left[1:] - placed.left[:-1], (placed.right - placed.left)[1:]
+    linked = (np.abs(drop) < _SAME_PLACE * em) & ~_changes(row[order]) & (gap < _SEGMENT_GAP * em)
+    copy = linked & ~_changes(placed.code) & (shift <= np.minimum(_SAME_PLACE * em, width / 2))
+    copy &= np.minimum(placed.em[1:], placed.em[:-1]) > 0.9 * em
+    backwards = (order[1:] < order[:-1]) & (gap > -0.3 * width)
     # A line may also be left for others and taken up later, as when each font is drawn in turn.
     # The parts of a formula do not count: they are smaller, or begin close by.
     drawn_gap, drawn_drop, drawn_em = _steps(glyphs)
     leaves = (np.abs(drawn_drop) > drawn_em) & (np.abs(drawn_gap) > 2 * drawn_em)
     leaves &= glyphs.em[1:] > 0.9 * glyphs.em[:-1]
-    left_off = np.append(leaves, False)[order[:-1]]
-    backwards |= linked & left_off & (np.abs(gap) < 0.5 * em)
-    backwards &= (placed.kind[1:] | placed.kind[:-1]) & (Kind.ACCENT | Kind.UNREADABLE) == 0
-    overprinted = linked & (gap < -0.6 * width) & ~copy & (width > 0.2 * em)
-    if not (backwards.any() or copy.any()):
+    backwards |= np.append(leaves, False)[order[:-1]] & (np.abs(gap) < 0.5 * em)
+    backwards &= linked & ((placed.kind[1:] | placed.kind[:-1]) & (Kind.ACCENT | Kind.UNREADABLE) == 0)
+    if not (backwards | copy).any():
         return glyphs
+
+    starts, lengths = _runs(~linked)
+    line = np.arange(len(starts)).repeat(lengths)
+    overprinted = linked & (gap < -0.6 * width) & ~copy & (width > 0.2 * em)
     # Sorting would interleave two texts that are printed over each other.
-    mixed = np.bincount(line[1:], overprinted, line[-1] + 1) > np.maximum(1, 0.1 * np.bincount(line))
-    unordered = (np.bincount(line[1:], backwards | copy, line[-1] + 1) > 0) & ~mixed
-    first_drawn = np.minimum.reduceat(order, np.flatnonzero(np.append(True, ~linked)))
+    mixed = np.bincount(line[1:], overprinted, len(starts)) > np.maximum(1, 0.1 * lengths)
+    unordered = (np.bincount(line[1:], backwards | copy, len(starts)) > 0) & ~mixed
+    first_drawn = np.minimum.reduceat(order, starts)
     kept = np.append(True, ~copy)
     rank = np.where(unordered[line], first_drawn[line], order)[kept]
     return glyphs.take(order[kept][np.argsort(rank, kind="stable")])
@@ -116,17 +131,17 @@ def _breaks(glyphs: Glyphs, line_em: Floats) -> NDArray[np.int8]:
     gap, drop, advance = gap / em, drop / line_em, gap / line_em
     distance = np.abs(drop)
     beside = (advance > -0.3) & (advance < _SEGMENT_GAP) & (distance < 2 * _LINE_STEP)
-    turns = np.diff(glyphs.angle) != 0
+    turns = _changes(glyphs.angle)
     new_line = ((distance > _LINE_STEP) & ~beside) | (advance < -6) | turns
 
-    before, after = glyphs.kind[:-1], glyphs.kind[1:]
-    threshold = np.where(before & after & Kind.CJK, _CJK_WORD_GAP, _WORD_GAP)
-    _allow_for_letter_spacing(threshold, gap, new_line, before & after & Kind.LETTER > 0)
-    # Some writers draw a space after a ligature and take most of its width back.
-    after_ligature = before & Kind.LIGATURE > 0
+    shared = glyphs.kind[:-1] & glyphs.kind[1:]
+    threshold = np.where(shared & Kind.CJK, np.float32(_CJK_WORD_GAP), np.float32(_WORD_GAP))
+    _allow_for_letter_spacing(threshold, gap, new_line, shared & Kind.LETTER > 0)
+    # Some writers leave a narrow gap after a ligature, or draw a space and take most of its width back.
+    after_ligature = glyphs.kind[:-1] & Kind.LIGATURE > 0
     threshold[after_ligature] += 0.05
-    drawn_space = np.abs(np.diff(glyphs.spaces)) > 0
-    drawn_space &= (np.abs(np.diff(glyphs.index)) - np.abs(np.diff(glyphs.spaces)) <= 1) & ~after_ligature
+    spaces, others = glyphs.spaces, glyphs.index - glyphs.spaces
+    drawn_space = _changes(spaces) & (np.abs(others[1:] - others[:-1]) == 1) & ~after_ligature
     stacked = (distance > 0.55) | ((gap < -0.3) & (distance > 0.3))
     space = (gap > threshold) | drawn_space | stacked
 
@@ -145,11 +160,10 @@ def _allow_for_letter_spacing(
 ) -> None:
     """Raise the threshold within runs of three or more equal, narrow gaps between letters."""
     spaced = letters & (gap > threshold) & (gap < 0.45) & ~new_line
-    equal = spaced[1:] & spaced[:-1] & (np.abs(np.diff(gap)) < 0.1)
+    equal = spaced[1:] & spaced[:-1] & (np.abs(gap[1:] - gap[:-1]) < 0.1)
     if not (equal[1:] & equal[:-1]).any():
         return
-    starts = np.flatnonzero(np.append(True, new_line | (gap > 2))[:-1])
-    lengths = np.diff(starts, append=len(gap))
+    starts, lengths = _runs((new_line | (gap > 2))[:-1])
     narrowest = np.minimum.reduceat(np.where(letters & ~new_line, gap, np.inf), starts)
     tracked = (narrowest > 0.05) & (narrowest < 0.45) & (np.add.reduceat(letters, starts) > 0.7 * lengths)
     np.maximum(threshold, np.where(tracked, narrowest + 0.17, 0).repeat(lengths), out=threshold)

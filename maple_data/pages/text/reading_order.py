@@ -17,7 +17,7 @@ import numpy as np
 
 # In ems: a line of prose, all the lines of a column together, and the tallest cell or formula.
 _MIN_PROSE_WIDTH = 8
-_MIN_PROSE_LENGTH = 48
+MIN_PROSE_LENGTH = 48
 _MAX_CELL_HEIGHT = 6
 # These two keep the time linear in the number of segments.
 _MAX_GUTTERS = 4
@@ -123,12 +123,12 @@ def _is_drawn_in_order(segments: list[Segment], gutter: float) -> bool:
 
 
 def _is_prose(left: list[Segment], right: list[Segment], em: float) -> bool:
-    """Whether two sides stand beside each other, each of lines that are mostly long and of about one length."""
+    """Whether two sides stand beside each other, with lines that are mostly long and equally so."""
     for side in (left, right):
         widths = sorted([segment.right - segment.left for segment in side]) or [0]
         shortest = max(_MIN_PROSE_WIDTH * em, 0.8 * widths[len(widths) * 3 // 4])
         full = [width for width in widths if width > shortest]
-        if len(full) < 0.6 * len(widths) or sum(full) < _MIN_PROSE_LENGTH * em:
+        if len(full) < 0.6 * len(widths) or sum(full) < MIN_PROSE_LENGTH * em:
             return False
     top = max(min(segment.top for segment in side) for side in (left, right))
     return min(max(segment.bottom for segment in side) for side in (left, right)) > top + em

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from maple_data.pages.text.characters import ACCENTS
+from maple_data.pages.text.kinds import ACCENTS
 
 WORD_END = "\x01"
 """May follow each word of the text. Repairs neither add nor remove one, so words keep their boxes."""
