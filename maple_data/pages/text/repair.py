@@ -1,7 +1,11 @@
 """Takes the marks of typesetting out of words: ligatures, loose accents and line-end hyphens."""
 
+import functools
 import re
 import unicodedata
+from collections.abc import Container
+
+from spellchecker import SpellChecker
 
 from maple_data.pages.text.kinds import ACCENTS
 
@@ -26,7 +30,12 @@ _LOOSE_NEGATION = re.compile("(?<![=∈∋≡⊂⊃⊆⊇<>≤≥∼≃≅≈∃
 _LINE_END_HYPHEN = re.compile(f"[-\u2010\u00ad](?<=[^\\W\\d_].)({WORD_END}?) ?\n(?=([^\\W\\d_]+))")
 _LAST_WORD = re.compile(r"[^\W\d_]+$")
 _LONGEST_WORD = 40
+_SEARCHED_CHARACTERS = 10_000  # On each side of a hyphen, for the same word spelled in full.
 _CONJUNCTIONS = frozenset({"and", "or", "und", "oder"})
+# The word list has these as words, but technical terms that begin with them take no hyphen.
+_PREFIXES = frozenset(
+    {"con", "dis", "hyper", "inter", "mis", "over", "per", "pre", "pro", "sub", "super", "under"}
+)
 
 
 def repair_text(text: str) -> str:
@@ -38,7 +47,7 @@ def repair_text(text: str) -> str:
         if "\u0338" in text:
             text = _LOOSE_NEGATION.sub("\\1\u0338", text)
         text = unicodedata.normalize("NFC", text)
-    return _LINE_END_HYPHEN.sub(lambda m: _rejoined(m) + m[1], text).replace("\u00ad", "").strip()
+    return _LINE_END_HYPHEN.sub(_rejoined, text).replace("\u00ad", "").strip()
 
 
 def _accented(match: re.Match[str]) -> str:
@@ -48,15 +57,43 @@ def _accented(match: re.Match[str]) -> str:
 
 def _rejoined(match: re.Match[str]) -> str:
     """What replaces a hyphen and line break: nothing inside a word, a hyphen inside a compound."""
-    text, tail = match.string, match[2]
-    last_word = _LAST_WORD.search(text, max(0, match.start() - _LONGEST_WORD), match.start())
-    head, hyphen = last_word[0] if last_word else "", match[0][0]
+    text, at, hyphen = match.string, match.start(), match[0][0]
+    word_end, tail = match.groups()
+    last_word = _LAST_WORD.search(text, max(0, at - _LONGEST_WORD), at)
+    head = last_word[0] if last_word else ""
+    page = text[max(0, at - _SEARCHED_CHARACTERS) : at + _SEARCHED_CHARACTERS].lower()
     if hyphen == "\u00ad":
-        return ""
-    if f"{head}{hyphen}{tail}" in text:
-        return hyphen
-    if tail in _CONJUNCTIONS and head + tail not in text:  # As in "left- and right-handed".
-        return f"{hyphen} "
+        return word_end
+    if f"{head}{hyphen}{tail}".lower() in page:
+        return hyphen + word_end
+    if tail in _CONJUNCTIONS and (head + tail).lower() not in page:  # As in "left- and right-handed".
+        return f"{hyphen}{word_end} "
     # Typesetters leave two letters or more on each side, and case does not change inside a word.
-    one_word = min(len(head), len(tail)) > 1 and (tail.islower() or (head + tail).isupper())
-    return "" if one_word else hyphen
+    if min(len(head), len(tail)) < 2 or not (tail.islower() or (head + tail).isupper()):
+        return hyphen + word_end
+    head, tail = head.lower(), tail.lower()
+    is_compound = head + tail not in page and _is_english_compound(
+        head, tail, text[max(0, at - 200) : at + 200]
+    )
+    return hyphen + word_end if is_compound else word_end
+
+
+def _is_english_compound(head: str, tail: str, context: str) -> bool:
+    """Whether both parts are English words, but not when joined, and the text around them is English."""
+    if min(len(head), len(tail)) < 3 or head in _PREFIXES:
+        return False
+    words = _english_words()
+    # "non-" may be written either way, so the hyphen on the page stays.
+    if (
+        head not in words
+        or tail not in words
+        or (head + tail in words and (head != "non" or tail == "sense"))
+    ):
+        return False
+    neighbours = re.findall(r"[^\W\d_]{4,}", context.lower())
+    return sum(word in words for word in neighbours) >= 0.7 * len(neighbours)
+
+
+@functools.cache
+def _english_words() -> Container[str]:
+    return SpellChecker(language="en").word_frequency.dictionary
