@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pymupdf
 from numpy.typing import NDArray
+from pymupdf import mupdf
 
 from maple_data.vae.interface import TILE
 
@@ -48,27 +49,46 @@ def render_page(
 
     Pass `page.get_displaylist()` here and to `read_text` to interpret the page only once.
     """
-    box = page.rect
+    content = page.get_displaylist() if isinstance(page, pymupdf.Page) else page
+    box = content.rect
     width, height = fitted_size(box.width, box.height, max_tiles)
+    rendered = _white_tiles(width, height, buffer)
     # Each axis has its own scale, slightly too large, so that the page covers its last row and column
     # of pixels. A partly covered one would be a bright line on a dark page.
-    matrix = pymupdf.Matrix((width + 4e-4) / box.width, (height + 4e-4) / box.height)
-    pixmap = page.get_pixmap(matrix=matrix, colorspace=pymupdf.csRGB, alpha=False)
-    samples = np.frombuffer(pixmap.samples_mv, np.uint8).reshape(pixmap.height, pixmap.width, 3)
-    return pad_to_tiles(samples[:height, :width], buffer)
+    scale = mupdf.fz_scale((width + 4e-4) / box.width, (height + 4e-4) / box.height)
+    # Drawing straight into the tiles gives the same pixels as `get_pixmap`, and saves a copy.
+    samples, stride = mupdf.python_mutable_buffer_data(rendered.pixels), rendered.pixels.strides[0]
+    rgb, spot_colours, alpha = mupdf.fz_device_rgb(), mupdf.FzSeparations(), 0
+    pixmap = mupdf.fz_new_pixmap_with_data(rgb, width, height, spot_colours, alpha, stride, samples)
+    device = mupdf.fz_new_draw_device(scale, pixmap)
+    everywhere = mupdf.FzRect(mupdf.fz_infinite_rect)
+    mupdf.fz_run_display_list(content.this, device, mupdf.FzMatrix(), everywhere, mupdf.FzCookie())
+    mupdf.fz_close_device(device)
+    return _padded_with_paper(rendered)
 
 
 def pad_to_tiles(image: NDArray[np.uint8], buffer: mmap.mmap | None = None) -> Rendered:
     """Copy an RGB image [height, width, 3] to the top left of whole tiles, in `buffer` if given."""
-    height, width, _ = image.shape
+    rendered = _white_tiles(image.shape[1], image.shape[0], buffer)
+    rendered.unpadded[:] = image
+    return _padded_with_paper(rendered)
+
+
+def _white_tiles(width: int, height: int, buffer: mmap.mmap | None) -> Rendered:
     shape = height + -height % TILE, width + -width % TILE, 3
     pixels: NDArray[np.uint8] = np.ndarray(shape, np.uint8, buffer)
-    # Broadcasting a whole row is many times faster than broadcasting three bytes.
-    paper = np.tile(_paper_colour(image), (pixels.shape[1], 1))
-    pixels[:height, :width] = image
-    pixels[:height, width:] = paper[width:]
-    pixels[height:] = paper
+    pixels.fill(255)
     return Rendered(pixels, (width, height))
+
+
+def _padded_with_paper(rendered: Rendered) -> Rendered:
+    """Repaint the white padding in the page's background colour."""
+    pixels, (width, height) = rendered.pixels, rendered.size
+    if (colour := _paper_colour(rendered.unpadded)).min() < 255:
+        # Broadcasting a whole row is many times faster than broadcasting three bytes.
+        paper = np.tile(colour, (pixels.shape[1], 1))
+        pixels[:height, width:], pixels[height:] = paper[width:], paper
+    return rendered
 
 
 def _paper_colour(image: NDArray[np.uint8]) -> NDArray[np.uint8]:
