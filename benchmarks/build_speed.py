@@ -105,6 +105,10 @@ def random_reads(location: Path) -> float:
     return len(order) / (time.perf_counter() - start)
 
 
+def folder_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
 def compare(folder: Path, scratch: Path) -> None:
     def peer(name: str) -> tuple[float, int]:
         run = measure(
@@ -146,11 +150,17 @@ def compare(folder: Path, scratch: Path) -> None:
         measure_build(scratch / "small", scratch / "ten"),
         measure_build(by_length[-1], scratch / "long"),
     )
+    shutil.copy(by_length[10], scratch / "small")
+    added = measure_build(scratch / "small", scratch / "ten", interval=0.02)
     shares = " and ".join(f"{seconds / long.seconds:.0%}" for seconds in long.worker_cpu_seconds)
     print_table(
         ["", "Measured"],
         [
             [f"Ten small PDFs ({small.result['pages']} pages)", f"{small.seconds:.1f} s"],
+            [
+                f"Adding one file of {added.result['new_pages']} pages to those",
+                f"{added.seconds:.1f} s, {added.cpu_seconds:.1f} CPU-seconds in all processes",
+            ],
             [
                 f"One file of {long.result['pages']:,} pages",
                 f"{long.seconds:.1f} s, workers busy {shares} of it",
@@ -159,6 +169,13 @@ def compare(folder: Path, scratch: Path) -> None:
             ["Peak memory of a worker with its renderer", f"{max(ours.worker_mb, parquet.worker_mb):.0f} MB"],
             ["Peak memory of the driver", f"{ours.driver_mb:.0f} MB"],
             ["Stored size of a page", f"{ours.result['bytes'] / ours.result['written'] / 1000:.0f} kB"],
+            *(
+                [
+                    f"Stored bytes a token, all files, {name}",
+                    f"{folder_bytes(scratch / name) / ours.result['tokens']:.1f}",
+                ]
+                for name in ("zarr", "hf")
+            ),
             *(
                 [f"Random pages a second on one core, {name}", f"{random_reads(scratch / name):,.0f}"]
                 for name in ("zarr", "hf")

@@ -42,34 +42,37 @@ class Measured:
     worker_mb: float
     """The peak resident memory of any worker together with its renderer."""
     worker_cpu_seconds: list[float]
+    cpu_seconds: float
+    """Of all processes, each up to its last sample."""
 
 
-def measure(arguments: Sequence[str | Path]) -> Measured:
-    """Run Python with `arguments`, which must print one JSON object. Memory is sampled twice a second."""
+def measure(arguments: Sequence[str | Path], interval: float = 0.5) -> Measured:
+    """Run Python with `arguments`, which must print one JSON object. Samples are `interval` seconds apart."""
     driver_mb = worker_mb = 0.0
     cpu: dict[int, float] = {}
+    worker_cpu: dict[int, float] = {}
     with tempfile.TemporaryFile() as output:
         start = time.perf_counter()
         with psutil.Popen([sys.executable, *map(str, arguments)], stdout=output) as driver:
             while True:
                 with contextlib.suppress(psutil.TimeoutExpired):
-                    code = driver.wait(0.5)
+                    code = driver.wait(interval)
                     break
                 with contextlib.suppress(psutil.NoSuchProcess):
                     driver_mb = max(driver_mb, driver.memory_info().rss / 1e6)
-                    for process in driver.children(recursive=True):
+                    for process in [driver, *driver.children(recursive=True)]:
+                        cpu[process.pid] = sum(process.cpu_times()[:2])
                         if process.name().startswith("ray::Worker"):
                             family = [process, *process.children()]
                             worker_mb = max(worker_mb, sum(p.memory_info().rss for p in family) / 1e6)
-                            cpu[process.pid] = sum(sum(p.cpu_times()[:2]) for p in family)
+                            worker_cpu[process.pid] = sum(sum(p.cpu_times()[:2]) for p in family)
         seconds = time.perf_counter() - start
         if code:
             raise subprocess.CalledProcessError(code, driver.args)
         output.seek(0)
-        return Measured(
-            json.loads(output.read().splitlines()[-1]), seconds, driver_mb, worker_mb, list(cpu.values())
-        )
+        result = json.loads(output.read().splitlines()[-1])
+    return Measured(result, seconds, driver_mb, worker_mb, list(worker_cpu.values()), sum(cpu.values()))
 
 
-def measure_build(pdfs: Path, out: Path, *options: str | Path) -> Measured:
-    return measure(["-m", "maple_data", "build", "--pdfs", pdfs, "--out", out, "--json", *options])
+def measure_build(pdfs: Path, out: Path, *options: str | Path, interval: float = 0.5) -> Measured:
+    return measure(["-m", "maple_data", "build", "--pdfs", pdfs, "--out", out, "--json", *options], interval)

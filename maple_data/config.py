@@ -50,6 +50,8 @@ class BuildConfig(Section):
     """How many 256 px tiles a page may fill. A4 renders at 905 x 1280 in 20. Default: 20."""
     images: bool | None = None
     """Also store each page as a PNG, for the pixel loss. Default: false."""
+    lossless: bool | None = None
+    """Keep a page VAE's latents at full precision: a slower build, and 2.5 times the size. Default: false."""
     min_tokens: PositiveInt | None = None
     """Drop pages with fewer foreground cells. Default: 1."""
     max_tokens: PositiveInt | None = None

@@ -18,6 +18,7 @@ from maple_core.errors import MapleError
 OBJECT_STORE_BYTES = 100 * 2**20
 # Ray's socket paths must stay under 107 bytes, and a scheduler's TMPDIR is often too long for that.
 _MAX_TEMP_ROOT_BYTES = 20
+_IDLE_PROCESS = ["sh", "-c", "exec cat"]
 _LOCAL_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On Linux too, this is what binds Ray to loopback.
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -60,9 +61,14 @@ def loopback_only() -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def connect(address: str | None, device: str, object_store_bytes: int = OBJECT_STORE_BYTES) -> Iterator[None]:
-    """Use the Ray that the caller has started, or the cluster at `address`, or a private local one."""
-    if _is_connected():
+def connect(
+    address: str | None, device: str, object_store_bytes: int = OBJECT_STORE_BYTES, cpus: int | None = None
+) -> Iterator[None]:
+    """Use the Ray that the caller has started, or the cluster at `address`, or a private local one.
+
+    A local Ray starts a Python process for each of `cpus`, or else for each core.
+    """
+    if is_connected():
         yield
         return
     with contextlib.ExitStack() as stack:
@@ -78,6 +84,7 @@ def connect(address: str | None, device: str, object_store_bytes: int = OBJECT_S
             options = {
                 "address": "local",
                 "include_dashboard": False,
+                "num_cpus": cpus,
                 "resources": {"TPU": 0},  # Counting TPUs asks a cloud metadata server.
                 "object_store_memory": object_store_bytes,
                 "_temp_dir": folder,
@@ -101,7 +108,7 @@ def available_resources(address: str | None, device: str) -> dict[str, float]:
     """The CPUs, GPUs and memory that `connect` would give, found without starting Ray."""
     import ray
 
-    if address or _is_connected():
+    if address or is_connected():
         with connect(address, device):
             return dict(ray.cluster_resources())
     resources = {
@@ -115,7 +122,8 @@ def available_resources(address: str | None, device: str) -> dict[str, float]:
     return resources
 
 
-def _is_connected() -> bool:
+def is_connected() -> bool:
+    """Whether this process already uses Ray."""
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
 
@@ -127,7 +135,7 @@ def _without_agents() -> Iterator[None]:
     The raylet insists on two child processes, so each is a `cat`, which ends when the raylet does.
     """
     from ray import _raylet
-    from ray._private import node, services
+    from ray._private import node, services, utils
 
     start_raylet = node.Node.start_raylet
 
@@ -135,8 +143,9 @@ def _without_agents() -> Iterator[None]:
         for name in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN", "RUNTIME_ENV_AGENT"):
             port_name = getattr(_raylet, f"{name}_PORT_NAME")
             _raylet.persist_port(self.get_session_dir_path(), self.node_id, port_name, -1)  # Not in use.
-        with _replaced(
-            services, _build_python_executable_command_memory_profileable=lambda *_: ["sh", "-c", "exec cat"]
+        with (
+            _replaced(services, _build_python_executable_command_memory_profileable=lambda *_: _IDLE_PROCESS),
+            _replaced(utils, get_dashboard_dependency_error=_skip),  # It imports the agent's web server.
         ):
             start_raylet(self, *arguments)
 

@@ -16,7 +16,7 @@ from maple_data.build.inventory import Changes, Inventory
 from maple_data.build.metadata import attach, read_metadata
 from maple_data.build.options import resolve_options
 from maple_data.build.plan import JobQueue, PageRange, count_pages, plan
-from maple_data.build.pool import WorkerPool
+from maple_data.build.pool import Workers
 from maple_data.build.worker import WorkerSetup
 from maple_data.config import BuildConfig
 from maple_data.dataset import Dataset
@@ -29,6 +29,8 @@ from maple_data.dataset.writing.transaction import Transaction, open_transaction
 
 logger = logging.getLogger(__name__)
 
+# One core does this much in a few seconds, which is about the time that Ray takes to start.
+_SMALL_FILES, _SMALL_BYTES, _SMALL_PAGES, _SMALL_SHARDS = 32, 500_000_000, 256, 4
 _MAX_FILES_PER_SCAN = 256
 _FAILED_PAGES_REPORTED = 20
 
@@ -74,9 +76,9 @@ def build(config: BuildConfig) -> BuildReport:
         store = transaction.store
         manifest, questions = resolve_options(config, store, transaction.existing)
         sample = next((file.path for file in found if not file.error), None)
-        with WorkerPool(WorkerSetup(config, store.location, manifest, questions, sample)) as pool:
+        with Workers(WorkerSetup(config, store.location, manifest, questions, sample)) as workers:
             if transaction.existing is None:
-                transaction.create(manifest.changed(vae=pool.start().record))
+                transaction.create(manifest.changed(vae=workers.get().vae.record))
             if config.decontaminate and questions is not None:  # Later builds check the same questions.
                 store.write(QUESTIONS, questions.to_bytes())
                 count = counted(len(questions), "question")
@@ -85,13 +87,13 @@ def build(config: BuildConfig) -> BuildReport:
                 roots = list(dict.fromkeys(local_roots(found) + read_inputs(store)))
                 store.write(INPUTS, json.dumps(roots).encode())
 
-            changes = _find_changes(transaction, pool, found, config)
+            changes = _find_changes(transaction, workers, found, config)
             files = changes.files if metadata is None else attach(changes.files, metadata, found)
             transaction.set_files(files)
             transaction.drop_damaged_shards(lambda doc_ids: doc_ids <= changes.inputs.keys())
             ranges = plan(transaction, changes.inputs, config.retry_failed, config.limit)
-            statuses, failures = _process_pages(transaction, pool, ranges, config)
-            duplicates = transaction.publish(lambda jobs: _rewrite_shards(transaction, pool, jobs))
+            statuses, failures = _process_pages(transaction, workers, ranges, config)
+            duplicates = transaction.publish(lambda jobs: _rewrite_shards(transaction, workers, jobs))
         summary = Dataset(store.location).summary()
     summary["failed_files"] += [
         {"source": file.source, "reason": file.reason, "detail": f"{file.detail} Its earlier pages are kept."}
@@ -107,7 +109,7 @@ def build(config: BuildConfig) -> BuildReport:
         missing_files=changes.missing,
         failed_pages=failures,
         seconds=round(time.monotonic() - start, 2),
-        startup_seconds=round(pool.startup_seconds, 2),
+        startup_seconds=round(workers.startup_seconds, 2),
         new_written=statuses[WRITTEN] - duplicates,
         new_filtered=statuses[FILTERED] + duplicates,
         new_failed=statuses[FAILED],
@@ -115,7 +117,7 @@ def build(config: BuildConfig) -> BuildReport:
 
 
 def _find_changes(
-    transaction: Transaction, pool: WorkerPool, found: Sequence[InputFile], config: BuildConfig
+    transaction: Transaction, workers: Workers, found: Sequence[InputFile], config: BuildConfig
 ) -> Changes:
     inventory = Inventory(
         found,
@@ -125,14 +127,14 @@ def _find_changes(
         config.retry_failed,
     )
     if inventory.files_within(config.limit) is None:
-        _scan_files(transaction, pool, inventory, config.limit)
+        _scan_files(transaction, workers, inventory, config.limit)
     return inventory.changes(inventory.files_within(config.limit))
 
 
-def _scan_files(transaction: Transaction, pool: WorkerPool, inventory: Inventory, limit: int | None) -> None:
+def _scan_files(transaction: Transaction, workers: Workers, inventory: Inventory, limit: int | None) -> None:
     """Hash the unknown files and count their pages, or only about as many as it takes to reach `limit`."""
-    pool.start()
     waiting, scanned = deque(inventory.unknown), 0
+    pool = workers.get(small=len(waiting) <= _SMALL_FILES and sum(f.size for f in waiting) <= _SMALL_BYTES)
 
     def next_job() -> list[InputFile] | None:
         if inventory.files_within(limit) is not None:
@@ -151,13 +153,14 @@ def _scan_files(transaction: Transaction, pool: WorkerPool, inventory: Inventory
 
 
 def _process_pages(
-    transaction: Transaction, pool: WorkerPool, ranges: Sequence[PageRange], config: BuildConfig
+    transaction: Transaction, workers: Workers, ranges: Sequence[PageRange], config: BuildConfig
 ) -> tuple[Counter[str], list[dict[str, Any]]]:
     """Process the pages, committing each result. Returns the count of each status, and the first failures."""
     if not ranges:
         return Counter(), []
-    tile_seconds, pages = pool.start().tile_seconds, count_pages(ranges)
-    if tile_seconds is not None:
+    pages = count_pages(ranges)
+    pool = workers.get(small=pages <= _SMALL_PAGES)
+    if (tile_seconds := pool.vae.tile_seconds) is not None:
         most = tile_seconds * transaction.manifest.settings.max_tiles * pages / min(pool.size, pages)
         logger.info(
             "This VAE takes %.2f s a tile on %s, so expect up to about %s for %s.%s",
@@ -185,9 +188,9 @@ def _process_pages(
 
 
 def _rewrite_shards(
-    transaction: Transaction, pool: WorkerPool, jobs: Sequence[ShardRows]
+    transaction: Transaction, workers: Workers, jobs: Sequence[ShardRows]
 ) -> Iterator[tuple[ShardRows, Shard]]:
-    remaining = iter(jobs)
+    pool, remaining = workers.get(small=len(jobs) <= _SMALL_SHARDS), iter(jobs)
     with progress("Rewriting", len(jobs), "shards") as meter:
         for done in pool.run("rewrite", lambda: next(remaining, None), transaction.manifest):
             meter.advance()

@@ -73,8 +73,8 @@ def estimate(config: BuildConfig) -> Estimate:
             config.workers or size_pool(setup, available_resources(config.ray_address, config.device))[0]
         )
         worker = Worker()
-        manifest = manifest.changed(vae=worker.start(setup).record)
         try:
+            manifest = manifest.changed(vae=worker.start(setup).record)
             start = time.monotonic()
             scanned = [(file, worker.scan([file])[0]) for file in sample]
             scan_seconds = time.monotonic() - start

@@ -1,4 +1,4 @@
-"""Workers as Ray actors: one job each at a time, and a new actor for any that dies or stalls."""
+"""Running jobs: on Ray actors, with a new one for any that dies or stalls, or in this process."""
 
 import contextlib
 import logging
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from maple_core.errors import MapleError
-from maple_data.build.cluster import connect
+from maple_data.build.cluster import connect, is_connected
 from maple_data.build.worker import VaeInfo, Worker, WorkerSetup, output_probe
 from maple_data.vae import PAGE_KIND
 
@@ -34,32 +34,69 @@ class _Call:
     """None for the call that starts the worker."""
 
 
-class WorkerPool(contextlib.ExitStack):
-    """Ray and the workers start when first needed, so a build with nothing to do ends at once."""
+class Workers(contextlib.ExitStack):
+    """A build's workers. They start when first needed, so a build with nothing to do ends at once."""
 
     def __init__(self, setup: WorkerSetup) -> None:
         super().__init__()
-        self.size, self.startup_seconds = 0, 0.0
+        self.startup_seconds = 0.0
         self._setup = setup
-        self._vae: VaeInfo | None = None
+        self._pool: ActorPool | InProcessPool | None = None
+
+    def get(self, small: bool = False) -> "ActorPool | InProcessPool":
+        """Running workers. `small` says that the work would take less time than starting Ray."""
+        if isinstance(self._pool, ActorPool) or (self._pool and small):
+            return self._pool
+        self.close()
+        start = time.monotonic()
+        self._pool = (InProcessPool if small and self._may_skip_ray() else ActorPool)(self._setup, self)
+        self.startup_seconds += time.monotonic() - start
+        return self._pool
+
+    def _may_skip_ray(self) -> bool:
+        """Only to add to a finished dataset, on this machine, with the encoder that needs no torch."""
+        config, manifest = self._setup.config, self._setup.manifest
+        int8 = manifest.vae.kind == PAGE_KIND and config.device == "cpu" and not manifest.settings.lossless
+        return int8 and manifest.tables is not None and not config.ray_address and not is_connected()
+
+
+class InProcessPool:
+    """One worker in this process, until `stack` closes. Its renderer is still a child process."""
+
+    size = 1
+
+    def __init__(self, setup: WorkerSetup, stack: contextlib.ExitStack) -> None:
+        self._worker = Worker()
+        stack.callback(self._worker.stop)
+        self.vae = self._worker.start(setup)
+
+    def run(
+        self, method: str, next_job: Callable[[], Job | None], *arguments: Any
+    ) -> Iterator[tuple[Job, Any]]:
+        """As `ActorPool.run`."""
+        while (job := next_job()) is not None:
+            yield job, getattr(self._worker, method)(*arguments, job)
+
+
+class ActorPool:
+    """Workers as Ray actors, until `stack` closes. Raises if one cannot load the VAE or reach the output."""
+
+    vae: VaeInfo
+
+    def __init__(self, setup: WorkerSetup, stack: contextlib.ExitStack) -> None:
+        logger.info("Starting workers.")
+        self._setup = setup
         self._idle: list[Any] = []
         self._calls: dict[Any, _Call] = {}
         self._retries: deque[_Call] = deque()
-
-    def start(self) -> VaeInfo:
-        """Start the workers, if not yet running. Raises if one cannot load the VAE or reach the output."""
-        if self._vae is not None:
-            return self._vae
-        logger.info("Starting workers.")
-        start, config = time.monotonic(), self._setup.config
-        self._probe = self.enter_context(output_probe(self._setup.location))
-        self.enter_context(connect(config.ray_address, config.device))
+        self._probe = stack.enter_context(output_probe(setup.location))
+        stack.enter_context(connect(setup.config.ray_address, setup.config.device, cpus=setup.config.workers))
         import ray
 
         self._ray = ray
-        self.size, resources = size_pool(self._setup, ray.cluster_resources())
+        self.size, resources = size_pool(setup, ray.cluster_resources())
         self._actor_class = ray.remote(Worker).options(scheduling_strategy="SPREAD", **resources)
-        self.callback(self._stop)
+        stack.callback(self._stop)
         for _ in range(self.size):
             self._spawn(attempt=1)
         # Wait for all, so that a node that cannot reach the output is found now. A busy cluster may
@@ -69,10 +106,8 @@ class WorkerPool(contextlib.ExitStack):
             self._poll()
         if not self._idle:
             logger.info("Waiting for Ray to start a worker.")
-        while self._vae is None:
+        while not self._idle:
             self._poll()
-        self.startup_seconds = time.monotonic() - start
-        return self._vae
 
     def run(
         self, method: str, next_job: Callable[[], Job | None], *arguments: Any
@@ -89,7 +124,6 @@ class WorkerPool(contextlib.ExitStack):
                 call = _Call(actor, time.monotonic(), retry.attempt + 1 if retry else 1, job)
                 self._calls[getattr(actor, method).remote(*arguments, job)] = call
 
-        self.start()
         while True:
             submit_jobs()
             if self._idle and all(call.job is None for call in self._calls.values()):
@@ -124,7 +158,7 @@ class WorkerPool(contextlib.ExitStack):
             result = self._ray.get(ready[0])
         except errors.RayTaskError as error:
             self._ray.kill(call.actor)
-            if isinstance(error.cause, MapleError):
+            if isinstance(error.cause, MapleError | ModuleNotFoundError):
                 raise error.cause from None
             raise
         except errors.RayError as error:
@@ -132,7 +166,7 @@ class WorkerPool(contextlib.ExitStack):
             return None
         self._idle.append(call.actor)
         if call.job is None:
-            self._vae = result
+            self.vae = result
             return None
         return call.job, result
 

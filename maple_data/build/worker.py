@@ -20,16 +20,23 @@ from maple_data.build.plan import PageRange
 from maple_data.config import BuildConfig
 from maple_data.dataset import Page
 from maple_data.dataset.format.manifest import Manifest, VaeRecord
-from maple_data.dataset.format.shards import ShardRows, rewrite_shard, write_shard, written_row
-from maple_data.dataset.format.stored_vae import load_stored_vae
-from maple_data.dataset.format.tables import DUPLICATE_PAGE, FAILED, FILTERED, FileRecord, Shard
+from maple_data.dataset.format.shards import ShardRows, as_stored, rewrite_shard, write_shard, written_row
+from maple_data.dataset.format.stored_vae import stored_vae_path
+from maple_data.dataset.format.tables import (
+    DUPLICATE_PAGE,
+    FAILED,
+    FILTERED,
+    UNREADABLE_TEXT,
+    FileRecord,
+    Shard,
+)
 from maple_data.dataset.layout import WORK
 from maple_data.dataset.storage import open_store
 from maple_data.pages.contamination import Questions
 from maple_data.pages.filters import drop_reason
 from maple_data.pages.outcome import PageOptions, PdfError
 from maple_data.pages.sandbox import Sandbox
-from maple_data.vae import TILE, NonFiniteLatents
+from maple_data.vae import TILE, NonFiniteLatents, load_encoder
 
 _PROBE = f"{WORK}/probe"
 # A job that reaches either limit returns its unfinished part. They bound memory and the work lost to a kill.
@@ -77,7 +84,10 @@ def output_probe(location: str) -> Iterator[bytes]:
 
 
 class Worker:
-    """Call `start` first and `stop` last."""
+    """Call `start` first and `stop` last, even if `start` has failed."""
+
+    def __init__(self) -> None:
+        self._cleanup = contextlib.ExitStack()
 
     def start(self, setup: WorkerSetup, probe: bytes | None = None) -> VaeInfo:
         """Start the renderer and load the VAE. A worker in another process needs `output_probe`'s bytes."""
@@ -90,9 +100,12 @@ class Worker:
         self._sandbox = Sandbox(
             settings.max_tiles, config.page_timeout, config.page_memory_mb, config.password
         )
+        self._cleanup.callback(self._sandbox.close)
         self._fetcher = Fetcher(config.max_file_mb)
+        self._cleanup.callback(self._fetcher.close)
         self._questions = setup.questions
-        self._vae = vae = load_stored_vae(self._store, setup.manifest.vae, device)
+        with stored_vae_path(self._store, setup.manifest.vae) as path:
+            self._vae = vae = load_encoder(path, device, lossless=settings.lossless)
         self._options = PageOptions(
             settings.max_tiles, vae.cell, settings.images, config.max_image_megapixels * 1e6
         )
@@ -122,6 +135,7 @@ class Worker:
                     break
                 row, page = self._process_page(part, number, hashes)
                 if page is not None:
+                    page = as_stored(page, manifest)
                     row |= written_row(page, row["pixel_hash"], self._vae.cell, name, len(pages))
                     pages.append(page)
                     hashes.add(row["pixel_hash"])
@@ -136,8 +150,7 @@ class Worker:
         return rewrite_shard(self._store, manifest, job)
 
     def stop(self) -> None:
-        self._fetcher.close()
-        self._sandbox.close()
+        self._cleanup.close()
 
     def _check_access(self, setup: WorkerSetup, probe: bytes) -> None:
         worker = f"A worker on {socket.gethostname()}"
@@ -209,12 +222,14 @@ class Worker:
             return row | {"status": FAILED, "reason": error.reason, "detail": error.detail}, None
         except NonFiniteLatents as error:
             return row | {"status": FAILED, "reason": "non_finite", "detail": str(error)}, None
-        return row, Page(
+        return row | {"reason": UNREADABLE_TEXT if content.unreadable_text else None}, Page(
             latents=latents,
             pos_2d=np.argwhere(content.mask),
             background=content.background,
             size=content.size,
             text=content.text,
+            word_boxes=content.word_boxes,
+            word_spans=content.word_spans,
             source=record.source,
             number=number,
             doc_id=record.doc_id,

@@ -67,7 +67,10 @@ def build(
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Try failed files and pages again.")
     ] = False,
-    images: Annotated[bool, typer.Option("--images", help="Also store each page, losslessly.")] = False,
+    images: Annotated[bool, typer.Option("--images", help="Also store each page as a PNG.")] = False,
+    lossless: Annotated[
+        bool, typer.Option("--lossless", help="Keep latents at full precision. Slower and larger.")
+    ] = False,
     min_tokens: Annotated[int | None, typer.Option(help="Drop pages with fewer foreground cells.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="Drop pages with more foreground cells.")] = None,
     decontaminate: Annotated[
@@ -84,7 +87,7 @@ def build(
 ) -> None:
     """Turn PDFs into a dataset. Running it again resumes, and then does only what is new."""
     with command(json, extra="data") as output:
-        for module in ("ray", "pymupdf", "cv2", "torch"):  # Workers import them, too late for a clear error.
+        for module in ("ray", "pymupdf", "cv2"):  # Or the error would come late, from another process.
             if importlib.util.find_spec(module) is None:
                 raise ModuleNotFoundError(name=module)
         from maple_core.settings import read_yaml, validate

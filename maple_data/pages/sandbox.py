@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maple_core.children import ChildError, ChildStartError, Limits, PythonChild
+from maple_core.errors import MapleError
 from maple_data.pages.outcome import PageContent, PageOptions, PdfError
 from maple_data.vae.interface import TILE
 
@@ -38,7 +39,12 @@ class Sandbox:
         else:
             with tempfile.TemporaryFile() as file:
                 self._memory = os.dup(file.fileno())
-        os.ftruncate(self._memory, max_tiles * TILE * TILE * 3)
+        try:
+            os.ftruncate(self._memory, max_tiles * TILE * TILE * 3)
+        except OSError as error:
+            os.close(self._memory)
+            message = f"Cannot make the file that holds a page's pixels: {error.strerror}. Check `ulimit -f`."
+            raise MapleError(message) from None
         self._pixels = np.frombuffer(mmap.mmap(self._memory, 0), np.uint8)
         self._limits = Limits(seconds=seconds, memory_mb=memory_mb)
         self._child = PythonChild(
