@@ -51,19 +51,12 @@ class PageIndex:
 
     def tile_counts(self, page: int) -> NDArray[np.int64]:
         """The page's foreground cells in each 256 px tile, [tile rows, tile columns]."""
-        counts, ends, widths = self._tiles
-        at = self._order[page]
-        return counts[ends[at] : ends[at + 1]].astype(np.int64).reshape(-1, widths[at])
+        counts, width = (self._tiles[name][self._order[page]] for name in ("tile_counts", "tile_columns"))
+        return np.array(counts.values, np.int64).reshape(-1, width.as_py())
 
     @cached_property
-    def _tiles(self) -> tuple[NDArray[np.int16], NDArray[np.int64], NDArray[np.int16]]:
-        counts, lengths, widths = [], [np.zeros(1, np.int32)], []
-        for batch in self._scan(["row", "tile_counts", "tile_columns"]):
-            counts.append(batch["tile_counts"].flatten().to_numpy())
-            lengths.append(batch["tile_counts"].value_lengths().to_numpy())
-            widths.append(batch["tile_columns"].to_numpy())
-        ends = np.cumsum(np.concatenate(lengths), dtype=np.int64)
-        return np.concatenate(counts), ends, np.concatenate(widths)
+    def _tiles(self) -> pa.Table:
+        return pa.Table.from_batches(self._scan(["row", "tile_counts", "tile_columns"])).drop_columns("row")
 
     def _scan(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         """The ledger's rows of stored pages."""

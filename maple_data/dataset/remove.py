@@ -2,8 +2,8 @@
 
 import dataclasses
 import os
-from collections import defaultdict
 from collections.abc import Sequence
+from itertools import groupby
 
 from maple_core.errors import UsageError
 from maple_core.files import escaped_name
@@ -28,12 +28,11 @@ def remove(location: str | os.PathLike[str], sources: Sequence[str]) -> list[str
             similar = next((f.source for f in files if os.path.basename(f.source) == base), None)
             hint = f"Did you mean '{similar}'?" if similar else "Name files by their path within the input."
             raise UsageError(f"The dataset has no file '{min(unknown)}', so nothing was removed. {hint}")
-        documents_by_name = defaultdict(set)
-        for file in named:
-            if file.source in wanted and file.doc_id and file.status != REMOVED:
-                documents_by_name[file.source].add(file.doc_id)
-        for source, choices in documents_by_name.items():
-            if len(choices) > 1:
+        readable = (
+            file for file in named if file.source in wanted and file.doc_id and file.status != REMOVED
+        )
+        for source, group in groupby(readable, lambda file: file.source):  # Files are sorted by source.
+            if len(choices := {file.doc_id for file in group}) > 1:
                 raise UsageError(
                     f"{len(choices)} different documents are named '{source}', so nothing was removed. "
                     f"Give a doc_id, which is the file's SHA-256: {', '.join(sorted(choices))}"

@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -46,23 +45,13 @@ def new_paths(shards: Sequence[Shard], published: Sequence[Shard]) -> list[str]:
 
 
 def as_parquet(dataset: Dataset, shards: Mapping[str, Shard]) -> Iterator[tuple[Shard, bytes]]:
-    """For shards by new path, each one's record and bytes. The next is made while the caller sends one."""
-
-    def export(shard: Shard, path: str) -> tuple[Shard, bytes]:
+    """For shards by new path, each one's record and bytes."""
+    for path, shard in shards.items():
         if dataset.manifest.format == "hf":
             content = dataset.store.read_checked(shard.files[0])
         else:
             content = encode_parquet(dataset.read_shard(shard), dataset.manifest)
-        return dataclasses.replace(shard, files=(StoredFile.of(path, content),)), content
-
-    with ThreadPoolExecutor(1) as thread:
-        ahead = None
-        for path, shard in shards.items():
-            ready, ahead = ahead, thread.submit(export, shard, path)
-            if ready:
-                yield ready.result()
-        if ahead:
-            yield ahead.result()
+        yield dataclasses.replace(shard, files=(StoredFile.of(path, content),)), content
 
 
 def hub_manifest(dataset: Dataset, shards: Sequence[Shard]) -> tuple[Manifest, dict[str, bytes]]:

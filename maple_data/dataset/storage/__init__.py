@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 
 from maple_data.dataset.errors import DatasetError
-from maple_data.dataset.storage.store import LocalStore, Store, StoredFile
-
-__all__ = ["LocalStore", "Store", "StoredFile", "open_store"]
+from maple_data.dataset.storage.store import LocalStore as LocalStore
+from maple_data.dataset.storage.store import Store as Store
+from maple_data.dataset.storage.store import StoredFile as StoredFile
 
 
 def open_store(location: str | os.PathLike[str]) -> Store:

@@ -11,15 +11,8 @@ from typing import Any
 import pyarrow as pa
 import xxhash
 
-from maple_data.dataset.format.tables import (
-    FILES,
-    LEDGER,
-    FileRecord,
-    Shard,
-    file_batches,
-    file_records,
-    to_batches,
-)
+from maple_data.dataset.format import tables
+from maple_data.dataset.format.tables import LEDGER, FileRecord, Shard
 from maple_data.dataset.layout import WORK
 from maple_data.dataset.storage import Store
 
@@ -38,13 +31,13 @@ class Journal:
 
     def commit_files(self, records: Sequence[FileRecord]) -> None:
         """Record files that have been hashed and counted."""
-        self._write(f"files-{secrets.token_hex(8)}", FILES, file_batches(records))
+        self._write(f"files-{secrets.token_hex(8)}", tables.FILES, tables.file_batches(records))
 
     def commit_pages(self, rows: Sequence[dict[str, Any]], shard: Shard | None) -> None:
         """Record ledger rows, and the shard that holds the written ones."""
         schema = LEDGER.with_metadata({"shard": json.dumps(dataclasses.asdict(shard))}) if shard else LEDGER
         name = f"pages-{rows[0]['doc_id'][:16]}-{rows[0]['number']:09}-{secrets.token_hex(4)}"
-        self._write(name, schema, to_batches(rows, LEDGER))
+        self._write(name, schema, tables.to_batches(rows, LEDGER))
         if shard and self._shards is not None:
             self._shards.append(shard)
 
@@ -52,7 +45,7 @@ class Journal:
         return not self._store.entries(self.folder)
 
     def files(self) -> list[FileRecord]:
-        return file_records(batch for table in self._read("files-") for batch in table.to_batches())
+        return tables.file_records(batch for table in self._read("files-") for batch in table.to_batches())
 
     def shards(self) -> list[Shard]:
         if self._shards is None:
@@ -68,15 +61,12 @@ class Journal:
         sink = pa.BufferOutputStream()
         options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
         with pa.ipc.new_stream(sink, schema, options=options) as writer:
-            for batch in batches:
-                writer.write_batch(batch)
+            writer.write_table(pa.Table.from_batches(batches, schema))
         data = sink.getvalue().to_pybytes()
         self._store.write(f"{self.folder}/{name}", xxhash.xxh3_128_digest(data) + data)
 
     def _read(self, kind: str) -> Iterator[pa.Table]:
-        names = [
-            f"{self.folder}/{name}" for name in self._store.entries(self.folder) if name.startswith(kind)
-        ]
+        names = sorted(name for name in self._store.sizes(self.folder) if f"/{kind}" in name)
         with ThreadPoolExecutor(16) as threads:  # An object store answers slowly, but many times at once.
             for start in range(0, len(names), _READ_TOGETHER):
                 group = names[start : start + _READ_TOGETHER]

@@ -93,8 +93,6 @@ def _plan_rewrites(
 
 
 def _mark_duplicates(columns: dict[str, pa.Array], duplicates: NDArray[np.bool_]) -> dict[str, pa.Array]:
-    if not duplicates.any():
-        return columns
     values = dict.fromkeys(_PLACE_COLUMNS) | {"status": tables.FILTERED, "reason": tables.DUPLICATE_PAGE}
     return columns | {
         name: pc.if_else(duplicates, pa.scalar(value, columns[name].type), columns[name])
@@ -115,13 +113,10 @@ def _file_rows(files: Iterable[FileRecord]) -> Iterator[dict[str, Any]]:
 
 
 def _count(batch: pa.RecordBatch, totals: Counter[str], reasons: Counter[str]) -> pa.RecordBatch:
-    pages = batch.select(["status", "reason", "tokens", "characters"]).filter(
-        pc.greater_equal(batch["number"], 0)
-    )
+    pages = batch.select(["status", "reason", "tokens", "characters"]).filter(batch["number"].to_numpy() >= 0)
     for counter, column in ((totals, "status"), (reasons, "reason")):
-        counter.update(
-            {n["values"]: n["counts"] for n in pages[column].drop_null().value_counts().to_pylist()}
-        )
+        for value, count in (entry.values() for entry in pages[column].drop_null().value_counts()):
+            counter[value.as_py()] += count.as_py()
     written = pages.filter(pc.equal(pages["status"], tables.WRITTEN))
     totals["pages"] += len(pages)
     totals["tokens"] += int(written["tokens"].to_numpy().sum(dtype=np.int64))
