@@ -41,16 +41,18 @@ OTHER_PUBLIC_NAMES = (
     "maple_data.pages.foreground.detect_foreground",
     "maple_data.pages.render.Rendered",
     "maple_data.pages.render.render_page",
-    "maple_train.config_file.load_config",
+    "maple_train.data.pages.Segment",
+    "maple_train.data.sequences.Sequences",
     "maple_train.evaluation.grader.Mark",
     "maple_train.evaluation.grader.grade",
     "maple_train.evaluation.results.Score",
     "maple_train.evaluation.runner.Evaluation",
     "maple_train.evaluation.runner.Options",
-    "maple_train.evaluation.runner.evaluate",
+    "maple_train.model.backbone.Backbone",
+    "maple_train.objectives.base.CellBatch",
+    "maple_train.objectives.base.Setup",
     "maple_train.training.export.export",
     "maple_train.training.run.Result",
-    "maple_train.training.run.train",
 )
 
 
