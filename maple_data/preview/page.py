@@ -10,10 +10,11 @@ import jinja2
 from maple_core.errors import UsageError
 from maple_core.files import escaped_name
 from maple_core.terminal import byte_size, progress
+from maple_data.build.discover import find_pdfs
 from maple_data.dataset import Dataset
 from maple_data.dataset.format.stored_vae import load_stored_vae
-from maple_data.preview.originals import Originals
-from maple_data.preview.samples import SamplePage, choose_pages, data_uri, make_sample
+from maple_data.preview.originals import find_original
+from maple_data.preview.samples import choose_pages, data_uri, make_sample
 from maple_data.preview.statistics import drop_reasons, histograms
 from maple_data.vae.locate import PAGE_KIND
 
@@ -51,13 +52,18 @@ def show(
         raise UsageError(f"--out {os.fspath(out)} must name an HTML file, such as preview.html.")
     if min(samples or 0, seed) < 0:
         raise UsageError("--samples and --seed must be 0 or more.")
-    opened = Dataset(dataset)
-    originals = Originals(opened, pdfs, passwords)
+    opened, given = Dataset(dataset), find_pdfs(pdfs)
     target.parent.mkdir(parents=True, exist_ok=True)
     if samples is None:
         samples = SAMPLES if opened.manifest.vae.kind == PAGE_KIND or device != "cpu" else SLOW_SAMPLES
-    positions = choose_pages(opened, samples, seed)
-    shown = _samples(opened, positions, originals, device) if positions else []
+    positions, shown = choose_pages(opened, samples, seed), []
+    if positions and device != "cpu":
+        opened.vae = load_stored_vae(opened.store, opened.manifest.vae, device)
+    with progress("Decoding", len(positions), "pages") as meter:
+        for position in positions:
+            page = opened[position]
+            shown.append(make_sample(opened, position, page, find_original(opened, page, given, passwords)))
+            meter.advance()
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
@@ -78,14 +84,3 @@ def show(
     size = target.write_bytes(html.encode())
     with_original = sum(not isinstance(sample.original, str) for sample in shown)
     return Preview(str(target), size, len(opened), len(shown), with_original)
-
-
-def _samples(dataset: Dataset, positions: list[int], originals: Originals, device: str) -> list[SamplePage]:
-    if device != "cpu":
-        dataset.vae = load_stored_vae(dataset.store, dataset.manifest.vae, device)
-    pages, samples = [dataset[position] for position in positions], []
-    with progress("Decoding", len(pages), "pages") as meter:
-        for position, page, original in zip(positions, pages, originals.find(pages), strict=True):
-            samples.append(make_sample(dataset, position, page, original))
-            meter.advance()
-    return samples

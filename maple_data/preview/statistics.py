@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from maple_data.dataset import Dataset
 from maple_data.dataset.format.tables import PRIMARY, WRITTEN
@@ -61,11 +60,12 @@ def histograms(dataset: Dataset) -> list[Histogram]:
     for batch in dataset.ledger(["status", "tokens", "characters", "tile_counts"]):
         written = batch.filter(pc.equal(batch["status"], WRITTEN))
         kept = written["tokens"].to_numpy().astype(np.int64)
-        _tally(tokens, kept)
-        _tally(shares, 100 * kept // (written["tile_counts"].value_lengths().to_numpy() * cells_in_tile))
-        _tally(characters, written["characters"].to_numpy())
+        cells = written["tile_counts"].value_lengths().to_numpy() * cells_in_tile
+        tokens.update(kept.tolist())
+        shares.update((100 * kept // cells).tolist())
+        characters.update(written["characters"].to_numpy().tolist())
     for batch in dataset.files():
-        _tally(pages, batch["pages"].filter(pc.equal(batch["status"], PRIMARY)).to_numpy())
+        pages.update(batch["pages"].filter(pc.equal(batch["status"], PRIMARY)).to_numpy().tolist())
     tallies = [
         ("Tokens in a page", "pages", tokens),
         ("Foreground, % of a page's cells", "pages", shares),
@@ -94,8 +94,3 @@ def drop_reasons(dataset: Dataset) -> list[DropReason]:
         DropReason(*key, count, list(examples[key].values())[:EXAMPLES])
         for key, count in sorted(counts.items(), key=lambda item: (-item[1], item[0]))
     ]
-
-
-def _tally(frequencies: Counter[int], values: NDArray[np.integer]) -> None:
-    distinct, counts = np.unique(values, return_counts=True)
-    frequencies.update(dict(zip(distinct.tolist(), counts.tolist(), strict=True)))
