@@ -12,7 +12,7 @@ from typing import Any
 from maple_core.files import InputFile
 from maple_core.terminal import counted, duration, progress
 from maple_data.build.discover import find_pdfs, local_roots
-from maple_data.build.inventory import Changes, Inventory
+from maple_data.build.inventory import Inventory
 from maple_data.build.metadata import attach, read_metadata
 from maple_data.build.options import resolve_options
 from maple_data.build.plan import JobQueue, PageRange, count_pages, plan
@@ -81,11 +81,15 @@ def build(config: BuildConfig) -> BuildReport:
                 store.write(QUESTIONS, questions.to_bytes())
                 count = counted(len(questions), "question")
                 logger.info("Checking pages against %s; %d more are too short.", count, questions.too_short)
+            roots = list(dict.fromkeys(local_roots(found) + read_inputs(store)))
             if isinstance(store, LocalStore):  # `maple-data show` looks for the PDFs in these folders.
-                roots = list(dict.fromkeys(local_roots(found) + read_inputs(store)))
                 store.write(INPUTS, json.dumps(roots).encode())
 
-            changes = _find_changes(transaction, pool, found, config)
+            scanned = transaction.journal.files()
+            inventory = Inventory(found, transaction.files, scanned, roots, config.retry_failed)
+            if inventory.files_within(config.limit) is None:
+                _scan_files(transaction, pool, inventory, config.limit)
+            changes = inventory.changes(inventory.files_within(config.limit))
             files = changes.files if metadata is None else attach(changes.files, metadata, found)
             transaction.set_files(files)
             transaction.drop_damaged_shards(lambda doc_ids: doc_ids <= changes.inputs.keys())
@@ -112,21 +116,6 @@ def build(config: BuildConfig) -> BuildReport:
         new_filtered=statuses[FILTERED] + duplicates,
         new_failed=statuses[FAILED],
     )
-
-
-def _find_changes(
-    transaction: Transaction, pool: WorkerPool, found: Sequence[InputFile], config: BuildConfig
-) -> Changes:
-    inventory = Inventory(
-        found,
-        transaction.files,
-        transaction.journal.files(),
-        read_inputs(transaction.store),
-        config.retry_failed,
-    )
-    if inventory.files_within(config.limit) is None:
-        _scan_files(transaction, pool, inventory, config.limit)
-    return inventory.changes(inventory.files_within(config.limit))
 
 
 def _scan_files(transaction: Transaction, pool: WorkerPool, inventory: Inventory, limit: int | None) -> None:

@@ -5,8 +5,6 @@ import tempfile
 import time
 from dataclasses import dataclass
 
-import numpy as np
-
 from maple_core.files import InputFile
 from maple_data.build.cluster import available_resources
 from maple_data.build.discover import find_pdfs
@@ -104,12 +102,6 @@ def estimate(config: BuildConfig) -> Estimate:
 
 def _sample_pages(documents: list[tuple[InputFile, FileRecord]]) -> list[PageRange]:
     """Short runs of pages, evenly spread, so that the cost of opening a file is shared as in a build."""
-    starts = np.cumsum([0, *(record.pages for _, record in documents)])
-    step = max(starts[-1] * _PAGES_IN_A_ROW / _SAMPLE_PAGES, _PAGES_IN_A_ROW)
-    ranges = []
-    for first in np.arange((step - _PAGES_IN_A_ROW) / 2, starts[-1], step).astype(int).tolist():
-        for page in range(first, min(first + _PAGES_IN_A_ROW, starts[-1])):
-            n = int(np.searchsorted(starts, page, "right")) - 1
-            number = page - int(starts[n])
-            ranges.append(PageRange(*documents[n], number, number + 1))
-    return ranges
+    period = max(sum(record.pages for _, record in documents) / _SAMPLE_PAGES, 1) * _PAGES_IN_A_ROW
+    pages = (PageRange(file, record, n, n + 1) for file, record in documents for n in range(record.pages))
+    return [page for n, page in enumerate(pages) if (n + period / 2) % period < _PAGES_IN_A_ROW]

@@ -1,16 +1,15 @@
 """Matching the files found now to the files that the dataset knows: same, changed, renamed, new or gone."""
 
-import dataclasses
 import logging
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from maple_core.files import InputFile
 from maple_core.terminal import counted
 from maple_data.dataset.format import tables
-from maple_data.dataset.format.tables import FileRecord
+from maple_data.dataset.format.tables import COPY, FAILED, PRIMARY, REMOVED, FileRecord
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +56,7 @@ class Inventory:
         for each in (*scanned, *published):
             for name in (each.origin, each.source):
                 key = name, each.size, each.stamp
-                if each.stamp and (key not in known or known[key].status == tables.FAILED):
+                if each.stamp and (key not in known or known[key].status == FAILED):
                     known[key] = each
 
         self._current: dict[str, FileRecord] = {}
@@ -69,11 +68,9 @@ class Inventory:
             if record is None:
                 moved = known.get((file.source, file.size, file.stamp))
                 if moved and moved.origin not in self._present and not self._still_exists(moved):
-                    record = dataclasses.replace(moved, origin=origin)
-            if record is None or (
-                record.status == tables.FAILED
-                and (retry_failed or record.reason in tables.TRANSIENT_FAILURES)
-            ):
+                    record = replace(moved, origin=origin)
+            retry = record and (retry_failed or record.reason in tables.TRANSIENT_FAILURES)
+            if record is None or (record.status == FAILED and retry):
                 self.unknown.append(file)
             else:
                 self._current[origin] = record
@@ -103,38 +100,29 @@ class Inventory:
 
         table, unreadable, counts = [], [], Counter[str]()
         for _, record in now:
-            old = earlier.pop(
-                record.origin if record.origin in earlier else predecessors.get(record.origin, ""), None
-            )
+            origin = record.origin
+            old = earlier.pop(predecessors.get(origin, origin), None)
             if old is None:
                 table.append(_new_entry(record, metadata.get(record.doc_id, "{}")))
             elif not record.doc_id and old.pages:
                 unreadable.append(record)
                 table.append(old)
             elif record.doc_id == old.doc_id and old.pages:
-                source = old.source if old.origin == record.origin else record.source
+                source = old.source if old.origin == origin else record.source
                 counts["renamed"] += source != old.source
-                place = {
-                    "source": source,
-                    "size": record.size,
-                    "stamp": record.stamp,
-                    "origin": record.origin,
-                }
-                updated = dataclasses.replace(old, **place)  # type: ignore[arg-type]
+                updated = replace(old, source=source, size=record.size, stamp=record.stamp, origin=origin)
                 table.append(old if updated == old else updated)
             else:
-                counts["replaced"] += bool(old.pages) and old.status != tables.REMOVED
+                counts["replaced"] += bool(old.pages) and old.status != REMOVED
                 inherited = "{}" if old.doc_id in inputs else old.metadata
                 table.append(_new_entry(record, metadata.get(record.doc_id, inherited)))
-                if old.status == tables.REMOVED:  # Remembered, so that it cannot return under any name.
-                    table.append(dataclasses.replace(old, origin="", stamp="", pages=0))
+                if old.status == REMOVED:  # Remembered, so that it cannot return under any name.
+                    table.append(replace(old, origin="", stamp="", pages=0))
 
         # Forget absent files that had failed, and absent copies of a document that is still in the input.
-        kept = [old for old in earlier.values() if old.status != tables.FAILED or old.origin in present]
-        kept = [
-            r for r in kept if r.origin in present or r.doc_id not in inputs or r.status == tables.REMOVED
-        ]
-        missing = [r.source for r in kept if r.origin not in present and r.status != tables.REMOVED]
+        kept = [r for r in earlier.values() if r.origin in present or r.status != FAILED]
+        kept = [r for r in kept if r.origin in present or r.status == REMOVED or r.doc_id not in inputs]
+        missing = [r.source for r in kept if r.origin not in present and r.status != REMOVED]
         without_origin = [record for record in self._published if not record.origin]
         files = tables.choose_primaries(table + kept + without_origin)
         return Changes(files, inputs, counts["replaced"], counts["renamed"], missing, unreadable)
@@ -147,8 +135,8 @@ class Inventory:
 
 def _new_entry(record: FileRecord, metadata: str) -> FileRecord:
     """It enters as a copy, so that a document which already has a name keeps it."""
-    status = tables.COPY if record.pages else record.status
-    return dataclasses.replace(record, status=status, metadata=metadata)
+    status = COPY if record.pages else record.status
+    return replace(record, status=status, metadata=metadata)
 
 
 def _predecessors(
@@ -166,7 +154,7 @@ def _predecessors(
 
     taken = set(found.values())
     by_content = defaultdict(list)
-    for old in sorted(absent, key=lambda record: record.status == tables.PRIMARY):
+    for old in sorted(absent, key=lambda record: record.status == PRIMARY):
         if old.doc_id and old.origin not in taken:
             by_content[old.doc_id].append(old.origin)
     for new in added:

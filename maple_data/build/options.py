@@ -40,16 +40,11 @@ def resolve_options(
             "Leave those options out to use the dataset's own, or build into a new --out."
         )
     if existing.settings.decontaminate and questions is None:
-        questions = _stored_questions(store, existing.settings.decontaminate)
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            questions = Questions.from_bytes(store.read(QUESTIONS))
+        if questions is None or questions.digest != existing.settings.decontaminate:
+            raise UsageError(
+                f"{store.location} is decontaminated, but its copy of the questions is gone. "
+                "Give --decontaminate again, with the same files."
+            )
     return existing, questions
-
-
-def _stored_questions(store: Store, digest: str) -> Questions:
-    with contextlib.suppress(FileNotFoundError, ValueError):
-        questions = Questions.from_bytes(store.read(QUESTIONS))
-        if questions.digest == digest:
-            return questions
-    raise UsageError(
-        f"{store.location} is decontaminated, but its copy of the questions is gone. "
-        "Give --decontaminate again, with the same files."
-    )

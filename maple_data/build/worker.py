@@ -194,11 +194,7 @@ class Worker:
                 pixels, content = self._sandbox.render(path, record.doc_id, number, self._options)
             finally:  # A file that changed while it was rendered gives a mixture of both versions.
                 self._fetcher.locate(part.file, record.doc_id)
-            row |= {
-                "pixel_hash": content.pixel_hash,
-                "tokens": int(content.mask.sum()),
-                "detail": content.note,
-            }
+            row.update(pixel_hash=content.pixel_hash, tokens=int(content.mask.sum()), detail=content.note)
             dropped = drop_reason(content, settings.min_tokens, settings.max_tokens, self._questions)
             if dropped is None and settings.deduplicate and content.pixel_hash in hashes:
                 dropped = DUPLICATE_PAGE, None

@@ -91,20 +91,12 @@ def build(
         from maple_data.build import BuildConfig, build, estimate
 
         # Flags that were not given must not hide the config file's values.
-        flags = {
-            name: value
-            for name, value in context.params.items()
-            if name in BuildConfig.model_fields
-            and value is not None
-            and value is not False
-            and value not in ((), [])
-        }
-        if context.args:  # The rest of `--pdfs *.pdf`.
+        given = {name: value for name, value in context.params.items() if name in BuildConfig.model_fields}
+        flags = {name: v for name, v in given.items() if v is not False and v not in (None, (), [])}
+        if loose := context.args:  # The rest of `--pdfs *.pdf`.
             if not pdfs:
-                raise UsageError(
-                    f"'{context.args[0]}' belongs to no option. Did you mean --pdfs {context.args[0]}?"
-                )
-            flags["pdfs"] = [*pdfs, *context.args]
+                raise UsageError(f"'{loose[0]}' belongs to no option. Did you mean --pdfs {loose[0]}?")
+            flags["pdfs"] = [*pdfs, *loose]
         values = (read_yaml(config, BuildConfig) if config else {}) | flags
         if "pdfs" not in values:
             raise UsageError("Say where the PDFs are: maple-data build --pdfs DIR")
