@@ -25,13 +25,13 @@ import numpy as np
 import pymupdf
 import torch
 import typer
-from maple_data.dataset.format.rounding import round_latents
 from numpy.typing import NDArray
 from PIL import Image
 from rapidfuzz.distance import LCSseq
 from scipy import stats
 
 from benchmarks.measuring import machine, print_table
+from maple_data.dataset.format.rounding import round_latents
 from maple_data.fit.score import cell_psnr, decoded_psnr, inked_cells
 from maple_data.pages.foreground import INK, detect_foreground
 from maple_data.pages.render import Rendered, render_page
