@@ -78,7 +78,7 @@ class BuildConfig(Section):
     ray_address: str | None = None
     """The Ray cluster to join. Default: a private Ray on this machine."""
     shard_pages: Annotated[int, Field(ge=1, le=10_000)] = 512
-    """The most pages in a shard. A shard also ends at 64 MB, or after 30 seconds of work."""
+    """The most pages in a shard. A shard also ends at 40 MB before compression, or after 30 seconds."""
     page_timeout: Annotated[float, Field(gt=0, le=86_400)] = 60
     """Seconds to open a file, or to render a page."""
     page_memory_mb: Annotated[float, Field(ge=200)] = 2048

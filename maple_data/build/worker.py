@@ -41,7 +41,7 @@ from maple_data.vae import TILE, NonFiniteLatents, load_encoder
 _PROBE = f"{WORK}/probe"
 # A job that reaches either limit returns its unfinished part. They bound memory and the work lost to a kill.
 JOB_SECONDS = 30
-SHARD_BYTES = 64_000_000
+SHARD_BYTES = 40_000_000  # Before compression.
 
 
 @dataclass(frozen=True)
