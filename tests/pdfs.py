@@ -79,3 +79,35 @@ def missing_object(page):
 
 def missing_stream(page):
     page.parent.xref_set_key(page.xref, "Contents", f"{page.parent.get_new_xref()} 0 R")
+
+
+def drawn_page(*operations, width=612, height=792):
+    """A page with the given content stream. /F is Helvetica, and y runs upwards."""
+    page = pymupdf.open().new_page(width=width, height=height)
+    page.insert_font("helv")
+    font = page.get_fonts()[0][0]
+    page.parent.xref_set_key(page.xref, "Resources", f"<</Font<</F {font} 0 R>>>>")
+    page.set_contents(_stream(page.parent, "<<>>", "\n".join(operations).encode("latin-1")))
+    return page.parent.reload_page(page)
+
+
+def text_at(x, y, text, size=11):
+    """An operation for `drawn_page`."""
+    return f"BT /F {size} Tf {x:.3f} {y:.3f} Td ({text}) Tj ET"
+
+
+def with_type3_font(page, names, scale=1):
+    """Make /F a font of bars 0.5 em wide, whose em is `scale` times its nominal size. `names` maps codes."""
+    document = page.parent
+    bar = _stream(document, "<<>>", b"550 0 50 0 500 700 d1 50 0 450 700 re f")
+    procedures = "".join(f"/{name} {bar} 0 R" for name in names.values())
+    differences = " ".join(f"{code} /{name}" for code, name in names.items())
+    font, unit = document.get_new_xref(), f"{scale / 1000:f}"
+    document.update_object(
+        font,
+        f"<</Type/Font/Subtype/Type3/FontBBox[0 0 550 700]/FontMatrix[{unit} 0 0 {unit} 0 0]"
+        f"/CharProcs<<{procedures}>>/Encoding<</Differences[{differences}]>>"
+        f"/FirstChar 0/LastChar 127/Widths[{'550 ' * 128}]>>",
+    )
+    document.xref_set_key(page.xref, "Resources/Font/F", f"{font} 0 R")
+    return document.reload_page(page)

@@ -11,6 +11,7 @@ from maple_data.pages.text.mupdf_records import Records, read_records
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.intp]
+Points = NDArray[np.complex64]
 
 _ANGLES = 24  # Baselines are grouped in steps of 15 degrees, so that a skewed scan has one direction.
 _MAX_MARKS = 4  # On one letter.
@@ -56,7 +57,7 @@ class Characters(NamedTuple):
     code: NDArray[np.int32]
     owner: Indices
     """The main character of its glyph: itself, but for accents, marks and the rest of a ligature."""
-    quad: NDArray[np.complex64]
+    quad: Points
     """[4, N]: its corners on the page, in points."""
 
 
@@ -84,8 +85,11 @@ def read_glyphs(content: pymupdf.DisplayList) -> tuple[Glyphs, Characters] | Non
         return None
     em = _font_sizes(records, np.maximum(np.abs(advance), height), ~(space | inkless))
     if (inkless := inkless & ~space).any():  # As in some OCR layers.
-        quad += np.array([[-0.8j], [-0.8j], [0.2j], [0.2j]]) * (em * direction * inkless)
+        _set_nominal_height(quad, origin, advance, direction * em, inkless)
     if found & Kind.CJK or vertical.any():
+        # For a CJK font that is not embedded, MuPDF gives the height of a line. The glyphs are square.
+        square = (kind & Kind.CJK > 0) & (height > 1.25 * em) & (height < 1.4 * em) & ~vertical
+        _set_nominal_height(quad, origin, advance, direction * em, square)
         _turn_vertical_text(origin, advance, quad, direction, em, kind, vertical)
 
     angle, turn = _group_directions(direction, space)
@@ -95,7 +99,7 @@ def read_glyphs(content: pymupdf.DisplayList) -> tuple[Glyphs, Characters] | Non
     upper, lower = (quad[0] * turn).imag, (quad[3] * turn).imag
     top, bottom = np.minimum(upper, lower), np.maximum(upper, lower)
     # TeX's large operators, brackets and roots hang from their origin. They belong where their ink is.
-    hanging = (top > baseline - 0.15 * em) & (bottom > baseline + 0.55 * em)
+    hanging = (upper > baseline - 0.15 * em) & (lower > baseline + 0.55 * em)
     if hanging.any():
         baseline[hanging] = ((top + bottom) / 2 + 0.25 * em)[hanging]
 
@@ -130,11 +134,20 @@ def _font_sizes(records: Records, extent: Floats, inked: NDArray[np.bool_]) -> F
     return size
 
 
+def _set_nominal_height(
+    quad: Points, origin: Points, advance: Points, em: Points, chosen: NDArray[np.bool_]
+) -> None:
+    """Make the chosen quads one em high. `em` points along the baseline."""
+    start, along, down = origin[chosen], advance[chosen], 1j * em[chosen]
+    upper_left = start - _ASCENT * down
+    quad[:, chosen] = upper_left, upper_left + along, upper_left + down, upper_left + down + along
+
+
 def _turn_vertical_text(
-    origin: NDArray[np.complex64],
-    advance: NDArray[np.complex64],
-    quad: NDArray[np.complex64],
-    direction: NDArray[np.complex64],
+    origin: Points,
+    advance: Points,
+    quad: Points,
+    direction: Points,
     em: Floats,
     kind: NDArray[np.int16],
     vertical: NDArray[np.bool_],
@@ -156,14 +169,12 @@ def _turn_vertical_text(
     direction[turned] = 1j * across[turned] / np.abs(across[turned])
 
 
-def _group_directions(
-    direction: NDArray[np.complex64], space: NDArray[np.bool_]
-) -> tuple[Indices, NDArray[np.complex64]]:
+def _group_directions(direction: Points, space: NDArray[np.bool_]) -> tuple[Indices, Points]:
     """Each character's `angle`, and the factor that turns its line to run from left to right."""
     if (direction == direction[0]).all():
         return np.zeros(len(direction), np.intp), direction.conj()
 
-    def steps(directions: NDArray[np.complex64]) -> Indices:
+    def steps(directions: Points) -> Indices:
         return np.rint(np.angle(directions) * (_ANGLES / 2 / np.pi)).astype(np.intp) % _ANGLES
 
     rough = steps(direction)

@@ -172,7 +172,9 @@ def _zones_drawn_in_parts(bands: list[Band], em: float) -> list[Zone]:
         filled.update(s.baseline // (em / 3) + n for s in earlier for n in range(-1, 2))
         beside = [band_of[s.drawn] for s in later if s.baseline // (em / 3) in filled]
         if len(set(beside)) > 1 or len(beside) > 3:
-            zones.append((min(beside), max(beside) + 1))
+            is_on_the_left = max(s.right for s in later) < min(s.left for s in earlier)
+            spanned = [band_of[s.drawn] for s in later] if is_on_the_left else beside
+            zones.append((min(spanned), max(spanned) + 1))
 
     # Take in what was drawn between a zone's parts: the end of one column and the start of the next.
     places = [segment.drawn for segment in drawn]
