@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pymupdf
@@ -30,8 +31,10 @@ from maple_data.preview.statistics import drop_reasons, histogram
 from maple_data.vae import load_vae
 from tests.browser import open_in_browser
 
+VERSION_1 = Path(__file__).parents[1] / "dataset" / "version-1.tar.xz"
 NAME = "<img src=x onerror=alert(1)> {{ 7 * 7 }} &amp; 数学.pdf"
 TEXT = "\n</pre><script>alert(2)</script> <!-- \"x\" & 'y'"
+WORD_BOXES, WORD_SPANS = np.int32([[20, 5, 90, 40], [100, 8, 130, 50]]), np.int32([[1, 32], [33, 37]])
 DETAIL = "It begins b'<html><iframe src=//example.org>'."
 
 
@@ -57,9 +60,8 @@ def built(tmp_path_factory):
             found = detect_foreground(rendered, vae.cell)
             latents, pos_2d = vae.encode(rendered.pixels, found.mask), np.argwhere(found.mask)
             image = png(rendered.unpadded)
-            pages.append(
-                Page(latents, pos_2d, found.background, rendered.size, TEXT, name, number, doc_id, image)
-            )
+            page = Page(latents, pos_2d, found.background, rendered.size, TEXT, name, number, doc_id, image)
+            pages.append(dataclasses.replace(page, word_boxes=WORD_BOXES, word_spans=WORD_SPANS))
     return pdfs, pages
 
 
@@ -106,6 +108,11 @@ def test_in_a_browser_it_is_whole_and_pdf_text_stays_text(built, dataset, tmp_pa
         )
         assert np.array_equal(np.argwhere(covered), page.pos_2d)
         assert browser.locator(".order title").last.text_content().endswith(f"to {len(page.latents) - 1}")
+
+        words = browser.locator(".words rect").evaluate_all(
+            "rs => rs.map(r => (b => [r.textContent, b.x, b.y, b.x + b.width, b.y + b.height])(r.getBBox()))"
+        )
+        assert words == [["</pre><script>alert(2)</script>", *WORD_BOXES[0]], ["<!--", *WORD_BOXES[1]]]
 
         small = browser.locator(".reconstruction img").bounding_box()["width"]
         browser.get_by_label("Enlarge").check()
@@ -156,6 +163,22 @@ def test_an_original_whose_name_is_not_utf8_is_found(built, tmp_path, name):
     (tmp_path / "dataset" / INPUTS).write_text(json.dumps([str(tmp_path / os.fsdecode(b"pdfs \xe9"))]))
     show(tmp_path / "dataset", tmp_path / "page.html")
     assert np.array_equal(pictures(tmp_path / "page.html", "The page as rendered"), [built[1][0].image])
+
+
+def test_a_page_without_word_boxes_says_why(built, tmp_path):
+    bare = dataclasses.replace(built[1][0], word_boxes=WORD_BOXES[:0], word_spans=WORD_SPANS[:0])
+    write_dataset([bare], tmp_path / "text")
+    write_dataset([dataclasses.replace(bare, text="")], tmp_path / "scan")
+    shutil.unpack_archive(VERSION_1, tmp_path / "released")
+    version_1 = next((tmp_path / "released").rglob("manifest.json")).parent
+    reasons = {
+        tmp_path / "text": "stored without word boxes",
+        tmp_path / "scan": "no readable text layer",
+        version_1: "A version 1 dataset has no word boxes",
+    }
+    for dataset, reason in reasons.items():
+        show(dataset, tmp_path / "page.html", samples=1)
+        assert reason in (tmp_path / "page.html").read_text()
 
 
 def test_samples_take_each_document_before_any_twice(dataset):
