@@ -1,5 +1,6 @@
 """Made-up pages, and comparing datasets."""
 
+import dataclasses
 import io
 
 import numpy as np
@@ -9,7 +10,7 @@ from maple_data import open_dataset
 from maple_data.dataset import Page
 
 
-def random_pages(count, seed=0, images=False, grid=(32, 48), channels=64):
+def random_pages(count, seed=0, images=False, grid=(32, 48), channels=64, words=False):
     random = np.random.default_rng(seed)
     pages = []
     for n in range(count):
@@ -31,11 +32,20 @@ def random_pages(count, seed=0, images=False, grid=(32, 48), channels=64):
                 metadata={"licence": "MIT", "year": 2000 + n // 4},
             )
         )
-    return pages
+    return [with_words(page, random) for page in pages] if words else pages
+
+
+def with_words(page, random):
+    """Each character is a word, somewhere on the page."""
+    starts = np.arange(len(page.text), dtype=np.int32)
+    corners = np.sort(random.integers(page.size, size=(len(starts), 2, 2), dtype=np.int32), axis=1)
+    return dataclasses.replace(
+        page, word_boxes=corners.reshape(-1, 4), word_spans=starts[:, None] + np.int32([0, 1])
+    )
 
 
 def content(page):
-    arrays = (page.latents, page.pos_1d, page.pos_2d, page.background)
+    arrays = (page.latents, page.pos_1d, page.pos_2d, page.background, page.word_boxes, page.word_spans)
     identity = page.doc_id, page.number, page.source, page.metadata
     return (*identity, page.size, page.grid, page.text, page.png, *(array.tobytes() for array in arrays))
 

@@ -16,17 +16,22 @@ from maple_data.dataset.storage import open_store
 
 @dataclass(frozen=True)
 class Verification:
-    """What `verify` found. `problems` has a sentence for each damaged file."""
+    """What `verify` found."""
 
     shards: int
+    """How many were checked."""
     pages: int
+    """In the whole dataset."""
     damaged_pages: int
+    """In the shards that are damaged."""
     problems: list[str]
+    """A sentence for each damaged file."""
     repair: str
     """What to do about the problems; empty if there are none."""
 
     @property
     def ok(self) -> bool:
+        """Whether nothing is damaged."""
         return not self.problems
 
 

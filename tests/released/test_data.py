@@ -74,6 +74,8 @@ def test_a_dataset_takes_new_files_and_loses_removed_ones(expected, local_ray, f
     assert open_dataset(format).fingerprint == expected[format]["appended"]
     assert [page for page in pages(format) if page["source"] != "geometry.pdf"] == expected[format]["pages"]
 
+    assert all(page.word_boxes.shape == (0, 4) for page in open_dataset(format))
+
     remove(format, ["algebra.pdf"])
     assert open_dataset(format).fingerprint == expected[format]["removed"]
     assert verify(format).ok
@@ -96,11 +98,20 @@ def test_a_killed_build_resumes_from_its_receipts(expected, local_ray):
 
 
 @pytest.mark.parametrize(("format", "other"), [("zarr", "hf"), ("hf", "zarr")])
-def test_a_dataset_converts_without_loss(expected, format, other):
+def test_a_dataset_upgrades_without_loss(expected, caplog, format, other):
     convert(format, "copy", other)
+    assert format_version("copy") == 2
+    assert "word boxes" in caplog.text and "rebuild" in caplog.text
     assert pages("copy") == expected[format]["pages"]
     assert open_dataset("copy").fingerprint == expected[format]["summary"]["fingerprint"]
     assert verify("copy").ok
+
+
+def test_an_upgraded_dataset_takes_new_files_with_word_boxes(expected, local_ray):
+    convert("zarr", "copy", "zarr")
+    build(BuildConfig(pdfs="later", out="copy", workers=1))
+    assert open_dataset("copy").fingerprint == expected["zarr"]["appended"]
+    assert {page.source for page in open_dataset("copy") if len(page.word_boxes)} == {"geometry.pdf"}
 
 
 def test_a_fitted_vae_gives_the_same_latents(expected):

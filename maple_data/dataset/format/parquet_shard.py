@@ -1,5 +1,6 @@
 """A shard as one Parquet file, which plain `datasets.load_dataset` reads."""
 
+import io
 import json
 import os
 from collections.abc import Sequence
@@ -33,7 +34,7 @@ def encode_parquet(pages: Sequence[Page], manifest: Manifest) -> bytes:
     if manifest.settings.images:
         features = {"info": {"features": {"image": {"_type": "Image"}}}}
         schema = schema.with_metadata({"huggingface": json.dumps(features)})
-    sink = pa.BufferOutputStream()
+    sink = io.BytesIO()
     leaves = {field.name: _leaf_path(field) for field in fields}
     dictionaries = [leaves["latents"]] if manifest.latent_step else []
     compressed = [leaves[field.name] for field in fields if field.offsets and field.compressible]
@@ -54,7 +55,7 @@ def encode_parquet(pages: Sequence[Page], manifest: Manifest) -> bytes:
         for page in pages:
             values = [field.value(page) for field in fields] + [page.metadata.get(name) for name in metadata]
             writer.write_batch(pa.record_batch(list(map(_to_arrow, values, schema.types)), schema))
-    return bytes(sink.getvalue())
+    return sink.getvalue()
 
 
 def _leaf_path(field: Field) -> str:

@@ -13,8 +13,6 @@ import pyarrow.parquet as pq
 from numcodecs import zstd
 from numpy.typing import NDArray
 
-from maple_data.dataset.format.rounding import look_up
-
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _STORED_TYPES = {"INT32": np.dtype("<i4"), "FIXED_LEN_BYTE_ARRAY": np.dtype("<f2")}
 
@@ -36,7 +34,7 @@ def decode_values(file: pa.NativeFile, chunk: pq.ColumnChunkMetaData) -> NDArray
     if len(pages) == 1:  # Plain values end their page.
         return np.frombuffer(pages[0], dtype, offset=len(pages[0]) - count * dtype.itemsize).copy()
     indexes = _byte_indexes(pages[1])
-    return None if indexes is None else look_up(np.frombuffer(pages[0], dtype), indexes[:count])
+    return None if indexes is None else np.frombuffer(pages[0], dtype).take(indexes[:count])
 
 
 def _byte_indexes(data: bytes) -> NDArray[np.uint8] | None:

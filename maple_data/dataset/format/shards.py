@@ -101,7 +101,7 @@ class ShardReader:
     """Reads single pages, and checks nothing."""
 
     def __init__(self, store: Store, manifest: Manifest, shard: Shard) -> None:
-        self._fields = {field.name: field for field in stored_fields(manifest) if not field.derived}
+        self._fields = [field for field in stored_fields(manifest) if not field.derived]
         path = shard.files[-1].name  # A zarr group's last file is its zarr.json.
         self._container = (
             ZarrShard(store, dirname(path), shard.files, manifest.latent_step)
@@ -111,10 +111,12 @@ class ShardReader:
 
     def page(self, row: int) -> Page:
         """The page without its source and metadata, which the files table holds."""
-        return page_from_values(self._container.read(row, list(self._fields.values())))
+        return page_from_values(self._container.read(row, self._fields))
 
     def text(self, row: int) -> str:
-        return str(self._container.read(row, [self._fields["text"]])["text"])
+        return str(
+            self._container.read(row, [field for field in self._fields if field.name == "text"])["text"]
+        )
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,10 @@ Any zarr library reads it. numcodecs does the compression, but the layout is wri
 zarr's own calls make both several times slower: benchmarks/dataset_size.py measures that.
 """
 
+import io
 import json
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -14,11 +16,11 @@ import numcodecs
 import numpy as np
 from numpy.typing import NDArray
 
-from maple_data.dataset.format.rounding import ZERO_CODE, from_codes, to_codes
+from maple_data.dataset.format.rounding import ZERO_CODE, from_codes, is_rounded, to_codes
 from maple_data.dataset.storage import Store
 
 # A compressed chunk is decoded whole, so it holds about a page at most. A plain one is read in part.
-_SMALLEST_CHUNK_BYTES, _COMPRESSED_CHUNK_BYTES, _PLAIN_CHUNK_BYTES = 2**13, 2**15, 2**20
+_SMALLEST_CHUNK_BYTES, _LARGEST_CHUNK_BYTES, _PLAIN_CHUNK_BYTES = 2**13, 2**15, 2**20
 _BYTES, _CHECKSUM = {"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}
 _SCALED = "numcodecs.fixedscaleoffset"
 _CRC_BYTES = 4
@@ -26,34 +28,36 @@ numcodecs.blosc.use_threads = False  # As zarr sets it: Blosc's shared threads d
 
 
 def encode_array(
-    values: NDArray[Any], pages: int, compress: bool, step: float | None
+    parts: Sequence[NDArray[Any]], compress: bool, step: float | None
 ) -> Iterator[tuple[str, bytes]]:
-    """The array's files, as (name, bytes). Values that are all rounded to `step` are stored as integers."""
-    dtype, shape, codecs, blosc = values.dtype, values.shape, [_BYTES], None
+    """The files, as (name, bytes), of the array that joins the pages' `parts`. It is never whole in memory.
+
+    Values that are all rounded to `step` are stored as integers.
+    """
+    dtype, shape = parts[0].dtype, (sum(map(len, parts)), *parts[0].shape[1:])
+    row_bytes, codecs, blosc = dtype.itemsize * math.prod(shape[1:]), [_BYTES], None
     # Blosc groups the bytes at each place within an item. With a row as the item, it groups each column.
-    item_bytes = values[:1].nbytes if dtype.itemsize > 1 and len(values) else 1
-    if step and (codes := to_codes(values, step)) is not None:
+    item_bytes = row_bytes if dtype.itemsize > 1 else 1
+    stored: Iterable[NDArray[Any]] = parts
+    if step and all(is_rounded(part, step) for part in parts):
         scaling = {"offset": -ZERO_CODE * step, "scale": 1 / step, "dtype": "<f2", "astype": "<i2"}
         codecs.insert(0, {"name": _SCALED, "configuration": scaling})
-        values, item_bytes, compress = codes, codes.itemsize, True
+        stored, item_bytes, compress = (to_codes(part, step) for part in parts), 2, True
+    total = shape[0] * row_bytes
+    count = math.ceil(total / _PLAIN_CHUNK_BYTES)
     if compress:
         options = {"cname": "zstd", "clevel": 1, "typesize": item_bytes, "blocksize": 0}
         codecs.append({"name": "blosc", "configuration": options | {"shuffle": "shuffle"}})
         blosc = numcodecs.Blosc(shuffle=numcodecs.Blosc.SHUFFLE, **options)
+        count = max(math.ceil(total / _LARGEST_CHUNK_BYTES), min(len(parts), total // _SMALLEST_CHUNK_BYTES))
+    rows = math.ceil(shape[0] / count) if count else 1  # Equal chunks leave the last one little padding.
 
-    # Equal chunks that barely overshoot the array, since the last one is padded.
-    count = -(-values.nbytes // (_COMPRESSED_CHUNK_BYTES if compress else _PLAIN_CHUNK_BYTES))
-    if compress:
-        count = max(count, min(pages, values.nbytes // _SMALLEST_CHUNK_BYTES))
-    rows = -(-len(values) // count) if count else 1
-    chunks = []
-    for start in range(0, len(values), rows):
-        data = values[start : start + rows].tobytes().ljust(rows * values[:1].nbytes, b"\0")
-        chunks.append(_with_checksum(blosc.encode(data) if blosc else data))
-    if chunks:  # The file ends with an (offset, length) pair for each chunk.
-        lengths = np.array([len(chunk) for chunk in chunks], "<u8")
-        index = np.stack([np.cumsum(lengths) - lengths, lengths], axis=1).tobytes()
-        yield "c" + "/0" * len(shape), b"".join([*chunks, _with_checksum(index)])
+    file, index = io.BytesIO(), []
+    for chunk in _chunks(stored, rows * row_bytes):
+        index.append((file.tell(), file.write(_with_checksum(blosc.encode(chunk) if blosc else chunk))))
+    if index:  # The file ends with an (offset, length) pair for each chunk.
+        file.write(_with_checksum(np.array(index, "<u8").tobytes()))
+        yield "c" + "/0" * len(shape), file.getvalue()
 
     sharding = {
         "chunk_shape": [rows, *shape[1:]],
@@ -61,7 +65,7 @@ def encode_array(
         "index_codecs": [_BYTES, _CHECKSUM],
         "index_location": "end",
     }
-    shard_shape = [rows * max(len(chunks), 1), *shape[1:]]
+    shard_shape = [rows * max(len(index), 1), *shape[1:]]
     description = {
         "zarr_format": 3,
         "node_type": "array",
@@ -73,6 +77,18 @@ def encode_array(
         "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
     }
     yield "zarr.json", json.dumps(description).encode()
+
+
+def _chunks(parts: Iterable[NDArray[Any]], size: int) -> Iterator[bytes]:
+    """The parts' bytes, cut into chunks of one size. The last is padded with zeros."""
+    rest = b""
+    for part in parts:
+        data = rest + part.tobytes()
+        end = len(data) - len(data) % size
+        yield from (data[start : start + size] for start in range(0, end, size))
+        rest = data[end:]
+    if rest:
+        yield rest.ljust(size, b"\0")
 
 
 def _with_checksum(data: bytes) -> bytes:
@@ -97,11 +113,11 @@ class ZarrArray:
         self._step = step if _SCALED in codecs else None
         self._dtype = np.dtype("<i2" if self._step else description["data_type"]).newbyteorder("<")
         self._chunk_rows, *self._row_shape = sharding["chunk_shape"]
-        self._row_bytes = self._dtype.itemsize * int(np.prod(self._row_shape))
+        self._row_bytes = self._dtype.itemsize * math.prod(self._row_shape)
         self._file = f"{folder}/c" + "/0" * len(description["shape"])
-        if count := -(-description["shape"][0] // self._chunk_rows):
+        if count := math.ceil(description["shape"][0] / self._chunk_rows):
             end = sizes[self._file] - _CRC_BYTES - 16 * count
-            index = np.frombuffer(_checked(store.read(self._file, end)), "<u8")
+            index = np.frombuffer(_checked(store.read(self._file, end, sizes[self._file])), "<u8")
             self._bounds = np.append(index[::2].astype(np.int64), end)
 
     def read(self, start: int, stop: int) -> NDArray[Any]:

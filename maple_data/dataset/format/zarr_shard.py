@@ -27,7 +27,7 @@ def encode_zarr(pages: Sequence[Page], manifest: Manifest) -> Iterator[tuple[str
         attributes["offsets"][field.offsets] = np.cumsum([0, *map(len, parts)])
         compress = field.compressible and manifest.format_version > 1
         step = manifest.latent_step if field.name == "latents" else None
-        for name, data in encode_array(np.concatenate(parts), len(pages), compress, step):
+        for name, data in encode_array(parts, compress, step):
             yield f"{field.name}/{name}", data
     group = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
     yield "zarr.json", json.dumps(group, default=np.ndarray.tolist).encode()

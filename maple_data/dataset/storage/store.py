@@ -64,11 +64,13 @@ class Store:
             raise DatasetError(f"Cannot {action} {self.location}/{name}: {error}") from error
 
     def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes:
+        """The whole file, or its bytes from `start` to `end` if both are given."""
         with self._errors("read", name):
             if path := self.local_path(name):
+                if start is None or end is None:
+                    return path.read_bytes()
                 with open(path, "rb", buffering=0) as file:
-                    file.seek(start or 0)
-                    return file.read(-1 if end is None else end - (start or 0))
+                    return os.pread(file.fileno(), end - start, start)
             filesystem, key = self._resolve(name)
             return bytes(filesystem.cat_file(key, start=start, end=end))
 

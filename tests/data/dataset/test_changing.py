@@ -12,7 +12,7 @@ from maple_data.dataset import DatasetError, convert, remove, verify, write_data
 from tests.pages import content, drops, ledger, random_pages, rows
 from tests.programs import maple_data
 
-PAGES = random_pages(10, images=True)
+PAGES = random_pages(10, images=True, words=True)
 
 
 @pytest.fixture
@@ -118,6 +118,11 @@ def test_a_folder_that_is_not_a_dataset_is_never_written_to(tmp_path, name):
         ({"doc_id": "new", "metadata": {"tags": {"a"}}}, "JSON"),
         ({"number": -1}, "number from 0"),
         ({"png": None}, "image"),
+        ({"word_boxes": PAGES[1].word_boxes[1:]}, "word_boxes of shape"),
+        ({"word_boxes": PAGES[1].word_boxes / 2}, "integer"),
+        ({"word_boxes": PAGES[1].word_boxes + 700}, "word box"),
+        ({"word_boxes": PAGES[1].word_boxes[:, [2, 1, 0, 3]]}, "word box"),
+        ({"word_spans": PAGES[1].word_spans + 1}, "word span"),
     ],
 )
 def test_pages_that_break_the_format_are_refused(tmp_path, change, message):

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import pickle
 import random
@@ -12,15 +13,17 @@ import zarr
 
 from maple_data import collate, open_dataset
 from maple_data.dataset import DamagedDataset, DatasetError, verify, write_dataset
+from maple_data.dataset.format.rounding import round_latents
 from tests.pages import content, random_pages, rows
 
-PAGES = random_pages(14, images=True)
+GIVEN = random_pages(14, images=True, words=True)
+PAGES = [dataclasses.replace(page, latents=round_latents(page.latents)) for page in GIVEN]
 
 
 @pytest.fixture(scope="module", params=["zarr", "hf"])
 def stored(request, tmp_path_factory):
     out = tmp_path_factory.mktemp("stored") / "a [b]::c"
-    write_dataset(PAGES[::-1], out, format=request.param, shard_pages=5)
+    write_dataset(GIVEN[::-1], out, format=request.param, shard_pages=5, lossless=False)
     return out
 
 
@@ -114,7 +117,7 @@ def test_a_damaged_ledger_is_an_error(copy):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"format_version": 2}, "Upgrade"), ({"format": "x"}, "edited")]
+    ("change", "message"), [({"format_version": 3}, "Upgrade"), ({"format": "x"}, "edited")]
 )
 def test_a_newer_or_edited_manifest_is_refused(copy, change, message):
     path = copy / "manifest.json"
@@ -124,12 +127,14 @@ def test_a_newer_or_edited_manifest_is_refused(copy, change, message):
 
 
 @pytest.mark.parametrize("format", ["zarr", "hf"])
-def test_datasets_of_format_version_1_open_whole(tmp_path, format):
-    """The archive was written once, by the first release, and must never be made again."""
-    with tarfile.open(Path(__file__).with_name("version-1.tar.xz")) as archive:
+@pytest.mark.parametrize("version", [1, 2])
+def test_datasets_of_every_format_version_open_whole(tmp_path, version, format):
+    """Each archive was written once, when its version was new, and must never be made again."""
+    with tarfile.open(Path(__file__).with_name(f"version-{version}.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")
     expected = json.loads((tmp_path / "expected.json").read_text())
     assert verify(tmp_path / format).ok
+    assert open_dataset(tmp_path / format).summary()["format_version"] == version
     for page, values in zip(open_dataset(tmp_path / format), expected, strict=True):
         assert {name: np.array(getattr(page, name), object).tolist() for name in values} == values
     assert open_dataset(tmp_path / format).decode(page).size == (256, 256)

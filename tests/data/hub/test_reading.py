@@ -1,5 +1,7 @@
 import pickle
 import shutil
+import tarfile
+from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
@@ -94,3 +96,16 @@ def test_a_dataset_that_cannot_be_opened_says_why(hub, dataset, monkeypatch, url
         monkeypatch.setenv("HF_TOKEN", token)
     with pytest.raises(DatasetError, match=message):
         open_dataset(url)
+
+
+@pytest.mark.parametrize("format", ["zarr", "hf"])
+def test_each_format_version_and_rounding_replaces_the_last_on_the_hub(hub, tmp_path, format):
+    with tarfile.open(Path(__file__).parents[1] / "dataset/version-1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    convert(tmp_path / format, tmp_path / "upgraded", format)
+    convert(tmp_path / format, tmp_path / "rounded", format, round_latents=True)
+    for name, version in ((format, 1), ("upgraded", 2), ("rounded", 2)):
+        push(tmp_path / name, REPO, replace=name == "rounded")
+        assert contents(URL) == contents(tmp_path / name)
+        assert open_dataset(URL).summary()["format_version"] == version
+        assert open_dataset(URL).fingerprint == open_dataset(tmp_path / name).fingerprint
