@@ -24,13 +24,18 @@ SLOW_SAMPLES = 2  # A diffusers VAE takes a CPU about a minute to decode a page.
 
 @dataclass(frozen=True)
 class Preview:
-    """The HTML file and its size; the dataset's pages, how many are shown, and how many with an original."""
+    """What `show` wrote."""
 
     out: str
+    """The path of the HTML file."""
     bytes: int
+    """Its size."""
     pages: int
+    """Pages in the dataset."""
     samples: int
+    """Pages shown."""
     originals: int
+    """Pages shown whose original was found."""
 
 
 def show(

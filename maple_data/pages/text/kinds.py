@@ -1,5 +1,6 @@
 """What layout needs to know of a character, looked up for a whole page at once."""
 
+import re
 import unicodedata
 
 import numpy as np
@@ -13,8 +14,11 @@ ACCENTS = dict(
         strict=True,
     )
 )
-_UNSPACED_SCRIPTS = ((0x2E80, 0x312F), (0x3190, 0x9FFF), (0xF900, 0xFAFF), (0xFE10, 0xFE1F), (0xFE30, 0xFE4F))
-_UNSPACED_SCRIPTS += ((0xFF01, 0xFF0F), (0xFF1A, 0xFF20), (0xFF5B, 0xFF9D), (0x20000, 0x3FFFF))
+# Chinese characters, kana, and their punctuation.
+_UNSPACED = re.compile(
+    "[\u2e80-\u312f\u3190-\u9fff\uf900-\ufaff\ufe10-\ufe1f\ufe30-\ufe4f"
+    "\uff01-\uff0f\uff1a-\uff20\uff5b-\uff9d\U00020000-\U0003ffff]"
+)
 
 
 class Kind:
@@ -51,7 +55,7 @@ def kinds_of(codes: NDArray[np.int32]) -> NDArray[np.int16]:
             + Kind.DIGIT * (category == "Nd")
             + Kind.MARK * (category in ("Mn", "Me"))
             + Kind.ACCENT * (character in ACCENTS)
-            + Kind.CJK * any(low <= code <= high for low, high in _UNSPACED_SCRIPTS)
+            + Kind.CJK * bool(_UNSPACED.match(character))
             + Kind.RIGHT_TO_LEFT * (direction in ("R", "AL"))
             + Kind.UNREADABLE * (category in ("Cc", "Cs", "Co") or 0xFFFD <= code <= 0xFFFF)
             + Kind.LIGATURE * (0xFB00 <= code <= 0xFB06)

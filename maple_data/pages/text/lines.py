@@ -11,7 +11,9 @@ from maple_data.pages.text.kinds import Kind
 from maple_data.pages.text.reading_order import MIN_PROSE_LENGTH, Segment, reading_order
 
 _WORD_GAP = 0.15
+_NARROW_WORD_GAP = 0.08
 _CJK_WORD_GAP = 0.5
+_MAX_LETTER_SPACING = 0.45
 _SEGMENT_GAP = 0.8
 _SAME_PLACE = 0.1
 _LINE_STEP = 0.85
@@ -39,7 +41,7 @@ def lay_out(glyphs: Glyphs) -> tuple[Glyphs, NDArray[np.int8]]:
         gap, drop, em = _steps(glyphs)
     wide = gap > _SEGMENT_GAP * em
     starts, lengths = _runs(wide | (gap < -0.6 * em) | (np.abs(drop) > em) | _changes(glyphs.angle))
-    sizes = np.add.reduceat(glyphs.em, starts) / lengths.astype(np.float32)
+    sizes = np.divide(np.add.reduceat(glyphs.em, starts), lengths, dtype=np.float32)
 
     may_have_columns = lengths[1:][wide[starts[1:] - 1]].sum() >= MIN_PROSE_LENGTH / 2
     if may_have_columns or not in_order:
@@ -136,7 +138,9 @@ def _breaks(glyphs: Glyphs, line_em: Floats) -> NDArray[np.int8]:
 
     shared = glyphs.kind[:-1] & glyphs.kind[1:]
     threshold = np.where(shared & Kind.CJK, np.float32(_CJK_WORD_GAP), np.float32(_WORD_GAP))
-    _allow_for_letter_spacing(threshold, gap, new_line, shared & Kind.LETTER > 0)
+    between_letters = (shared & (Kind.LETTER | Kind.CJK) == Kind.LETTER) & (distance < 0.05) & ~new_line
+    _allow_for_narrow_spaces(threshold, gap, new_line, between_letters)
+    _allow_for_letter_spacing(threshold, gap, new_line, between_letters)
     # Some writers leave a narrow gap after a ligature, or draw a space and take most of its width back.
     after_ligature = glyphs.kind[:-1] & Kind.LIGATURE > 0
     threshold[after_ligature] += 0.05
@@ -155,15 +159,31 @@ def _breaks(glyphs: Glyphs, line_em: Floats) -> NDArray[np.int8]:
     return breaks
 
 
+def _allow_for_narrow_spaces(
+    threshold: Floats, gap: Floats, new_line: NDArray[np.bool_], letters: NDArray[np.bool_]
+) -> None:
+    """Lower the threshold on lines of words whose spaces are all narrow, as in a condensed font."""
+    apart = letters & (gap > _NARROW_WORD_GAP)
+    if not (apart & (gap < _WORD_GAP)).any():
+        return
+    starts, lengths = _runs(new_line[:-1])
+    spaces, pairs = np.add.reduceat(apart, starts), np.add.reduceat(letters, starts)
+    widest = np.maximum.reduceat(gap * ~new_line, starts)
+    narrow = (spaces > 0) & (spaces < pairs / 3) & (pairs > np.maximum(7, lengths / 2)) & (widest < 0.2)
+    threshold[narrow.repeat(lengths) & (threshold == np.float32(_WORD_GAP))] = _NARROW_WORD_GAP
+
+
 def _allow_for_letter_spacing(
     threshold: Floats, gap: Floats, new_line: NDArray[np.bool_], letters: NDArray[np.bool_]
 ) -> None:
-    """Raise the threshold within runs of three or more equal, narrow gaps between letters."""
-    spaced = letters & (gap > threshold) & (gap < 0.45) & ~new_line
-    equal = spaced[1:] & spaced[:-1] & (np.abs(gap[1:] - gap[:-1]) < 0.1)
-    if not (equal[1:] & equal[:-1]).any():
+    """Raise the threshold on lines whose letters all stand apart, as in some headings."""
+    apart = letters & (gap > threshold) & (gap < _MAX_LETTER_SPACING)
+    if not (apart[2:] & apart[1:-1] & apart[:-2]).any():
         return
     starts, lengths = _runs((new_line | (gap > 2))[:-1])
-    narrowest = np.minimum.reduceat(np.where(letters & ~new_line, gap, np.inf), starts)
-    tracked = (narrowest > 0.05) & (narrowest < 0.45) & (np.add.reduceat(letters, starts) > 0.7 * lengths)
-    np.maximum(threshold, np.where(tracked, narrowest + 0.17, 0).repeat(lengths), out=threshold)
+    narrowest = np.minimum.reduceat(np.where(letters, gap, np.inf), starts)
+    widest = np.maximum.reduceat(gap * letters * (gap <= 2), starts)
+    # Gaps as wide as a space part single letters, unless wider ones part words.
+    is_spacing = (narrowest < 0.24) | ((narrowest < _MAX_LETTER_SPACING) & (widest > narrowest + _WORD_GAP))
+    spaced = is_spacing & (narrowest > 0.05) & (np.add.reduceat(letters, starts) > 0.7 * lengths)
+    np.maximum(threshold, np.where(spaced, narrowest + _WORD_GAP, 0).repeat(lengths), out=threshold)

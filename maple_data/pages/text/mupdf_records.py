@@ -5,7 +5,6 @@ takes 0.5 ms. The structs are those of MuPDF's public header, and their layout i
 """
 
 import ctypes
-import sys
 from array import array
 
 import numpy as np
@@ -42,6 +41,8 @@ _FLAGS = (
     | mupdf.FZ_STEXT_ACCURATE_BBOXES
 )
 
+_MAX_WORDS = 2**54  # 64-bit processors have at most 57 bits of address.
+
 Records = NDArray[np.void]
 
 
@@ -77,9 +78,10 @@ def _read_lists(heads: list[int], struct: np.dtype) -> tuple[Records, list[int]]
 
 
 def _copy(addresses: list[int], struct: np.dtype) -> Records:
-    # A view with a struct starting at every word. Only those that are indexed are read.
-    structs: Records = np.ndarray(len(_WORDS) // struct.itemsize, f"V{struct.itemsize}", _WORDS, strides=(8,))
-    return structs[(np.frombuffer(array("Q", addresses), np.intp) >> 3) - 1].view(struct)
+    # A view with a struct starting at every word. It gets no name, so that no traceback prints it.
+    words = (np.frombuffer(array("Q", addresses), np.intp) >> 3) - 1
+    copied: Records = np.ndarray(_MAX_WORDS, f"V{struct.itemsize}", _WORDS, strides=(8,))[words]
+    return copied.view(struct)
 
 
 def _has_known_layout() -> bool:
@@ -106,7 +108,7 @@ def _has_known_layout() -> bool:
 
 
 # All of memory as 64-bit words, from address 8 on: a buffer cannot begin at 0.
-_WORDS = memoryview((ctypes.c_char * (sys.maxsize // 16 * 8)).from_address(8)).cast("B").cast("Q")
+_WORDS = memoryview((ctypes.c_char * (16 * _MAX_WORDS)).from_address(8)).cast("B").cast("Q")
 if not _has_known_layout():
     raise ImportError(
         f"PyMuPDF {pymupdf.__version__} is not supported. Install pymupdf 2.2, on a 64-bit Python."

@@ -69,7 +69,7 @@ def _rejoined(match: re.Match[str]) -> str:
     if tail in _CONJUNCTIONS and (head + tail).lower() not in page:  # As in "left- and right-handed".
         return f"{hyphen}{word_end} "
     # Typesetters leave two letters or more on each side, and case does not change inside a word.
-    if min(len(head), len(tail)) < 2 or not (tail.islower() or (head + tail).isupper()):
+    if min(len(head), len(tail)) < 2 or not (tail[0].islower() or (head + tail).isupper()):
         return hyphen + word_end
     head, tail = head.lower(), tail.lower()
     is_compound = head + tail not in page and _is_english_compound(

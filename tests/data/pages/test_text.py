@@ -17,6 +17,7 @@ from maple_data.pages.text import extract_text, repair_text
         ("an exam-\nple of it", "an example of it"),
         ("de\ufb01-\nni-\ntion", "definition"),
         ("Über-\nführung", "Überführung"),
+        ("SimplyCon-\nnectedRegion", "SimplyConnectedRegion"),
         ("INTRO-\nDUCTION", "INTRODUCTION"),
         ("soft\u00ad\nware, hy\u00adphen", "software, hyphen"),
         ("well-\nknown, well-known", "well-known, well-known"),

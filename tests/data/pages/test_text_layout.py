@@ -189,6 +189,14 @@ def test_mirrored_slanted_and_condensed_text_keeps_its_words(matrix):
     )
 
 
+@pytest.mark.parametrize(
+    ("text", "space"), [("A condensed font has narrow spaces", 0.12), ("A B C D E", 0.3)]
+)
+def test_spaces_that_are_not_drawn_are_found(text, space):
+    words = f" {-1000 * space} ".join(f"({word})" for word in text.split())
+    assert extract_text(drawn_page(f"BT /F 11 Tf 50 700 Td [{words}] TJ ET")) == text
+
+
 def test_letter_spacing_does_not_split_words():
     assert extract_text(drawn_page("BT /F 11 Tf 2.5 Tc 50 700 Td (CHAPTER ONE) Tj ET")) == "CHAPTER ONE"
 

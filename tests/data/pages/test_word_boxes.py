@@ -171,6 +171,26 @@ def test_scattered_text_loses_no_letter(seed):
     assert sorted(filter(str.isalpha, found)) == sorted(filter(str.isalpha, drawn))
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_any_characters_give_valid_words(seed):
+    rng = random.Random(seed)
+    alphabet = [
+        *"ab1-(=) ¨´`ıאבب群，\ufb01\ufefb\ufe70\u0301\u0338\u05b8\u20d7\u00ad\u00a0\u200b\x01\ue000",
+        "a b",
+        "fi",
+    ]
+    codes = [rng.choice(alphabet) for _ in range(rng.choice([1, 3, 26]))]
+    operations, x, y = [], 50, 700
+    for _ in range(rng.choice([1, 2, 5, 80])):
+        meaning = rng.choice(codes).encode("utf-16-be").hex()
+        operations.append(f"/Span<</ActualText<feff{meaning}>>>BDC {text_at(x, y, 'n')} EMC")
+        x, y = rng.choice(
+            [(x + 6.1, y)] * 5 + [(x + 9, y), (x, y), (x - 6.1, y), (50, y - 13), (x + 6, y + 4)]
+        )
+    words, _ = words_and_boxes(drawn_page(*operations))
+    assert "\x01" not in "".join(words)
+
+
 def test_a_processed_page_carries_its_words():
     document = drawn_page(text_at(50, 700, "Two words")).parent
     options = PageOptions(max_tiles=20, cell=16, images=False, max_image_pixels=1e6)
