@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
@@ -41,9 +41,6 @@ _HUB_NAME = re.compile(
     r"(?:@(?P<revision>refs/pr/\d+|[^/]+)(?P<after>/.*)?)?"
 )
 _NAME_HELP = "Give 'page', a folder, or a hub id as user/name[/subfolder][@revision]."
-
-# Takes a path within a folder or repository; gives the local file, or None where there is none.
-_Fetch = Callable[[str], Path | None]
 
 
 @dataclass(frozen=True)
@@ -81,11 +78,12 @@ def locate_vae(name: str | Path) -> VaeFiles:
     `name` is "page" (the built-in VAE), a folder, or `user/name[/subfolder][@revision]` on the
     hub. In a whole pipeline's folder or repository, the VAE under `vae/` is taken.
     """
-    if name == "page":
-        return _in_folder(BUILT_IN)
-    path = Path(name).expanduser()
+    path = BUILT_IN if name == "page" else Path(name).expanduser()
     if name and path.is_dir():
-        return _in_folder(path.resolve())
+        folder = path.resolve() if (path / CONFIG).is_file() else path.resolve() / "vae"
+        if not (folder / CONFIG).is_file():
+            raise VaeError(f"{folder.parent} holds no {CONFIG}, so no VAE. {_NAME_HELP}")
+        return _check_files(folder, lambda file: (folder / file).is_file())
     if path.is_file():
         raise VaeError(
             f"The VAE {name} is a single file. Give the folder that holds {CONFIG} and the weights;"
@@ -98,53 +96,35 @@ def locate_vae(name: str | Path) -> VaeFiles:
     return _on_hub(match["repo"], subfolder, unquote(match["revision"] or "main"))
 
 
-def _in_folder(folder: Path) -> VaeFiles:
-    def fetch(name: str) -> Path | None:
-        return folder / name if (folder / name).is_file() else None
-
-    config, subfolder = _find_config(fetch, "", str(folder))
-    return VaeFiles(config.parent, *_fetch_weights(fetch, config, subfolder, str(config.parent)))
-
-
 def _on_hub(repo: str, subfolder: str, revision: str) -> VaeFiles:
-    config, subfolder = _find_config(lambda name: _download(repo, name, revision), subfolder, repo)
-    # The cache keeps files under snapshots/<commit>/, so this pins the revision offline too.
-    commit = config.parents[len(PurePosixPath(subfolder).parts)].name
-    pinned = f"{PurePosixPath(repo, subfolder)}@{commit}"
-    files, kind = _fetch_weights(lambda name: _download(repo, name, commit), config, subfolder, pinned)
-    return VaeFiles(config.parent, files, kind, pinned)
-
-
-def _find_config(fetch: _Fetch, subfolder: str, shown: str) -> tuple[Path, str]:
     for candidate in [subfolder] if subfolder else ["", "vae"]:
-        if config := fetch(str(PurePosixPath(candidate, CONFIG))):
-            return config, candidate
-    raise VaeError(f"{PurePosixPath(shown, subfolder)} holds no {CONFIG}, so no VAE. {_NAME_HELP}")
+        if config := _download(repo, revision, candidate, CONFIG):
+            # The cache keeps files under snapshots/<commit>/, so this pins the revision offline too.
+            commit = config.parents[len(PurePosixPath(candidate).parts)].name
+            pinned = f"{PurePosixPath(repo, candidate)}@{commit}"
+            return _check_files(config.parent, partial(_download, repo, commit, candidate), pinned)
+    raise VaeError(f"{PurePosixPath(repo, subfolder)} holds no {CONFIG}, so no VAE. {_NAME_HELP}")
 
 
-def _fetch_weights(fetch: _Fetch, config: Path, subfolder: str, shown: str) -> tuple[tuple[str, ...], str]:
-    """The names of the VAE's files, all fetched and checked, and its class."""
-    kind = _read_json(config).get("_class_name")
+def _check_files(folder: Path, fetch: Callable[[str], object], hub: str | None = None) -> VaeFiles:
+    """The VAE whose config is in `folder`. `fetch` gets a file by name, and says whether it exists."""
+    shown, kind = hub or folder, _read_json(folder / CONFIG).get("_class_name")
     if kind != PAGE_KIND and kind not in DIFFUSERS_KINDS:
         what = f"is a {kind}" if kind else f"names no _class_name in its {CONFIG}"
         raise VaeError(f"The model in {shown} {what}. Use a page VAE or one of {', '.join(DIFFUSERS_KINDS)}.")
-
-    def beside(name: str) -> Path | None:
-        return fetch(str(PurePosixPath(subfolder, name)))
-
     choices = (PAGE_WEIGHTS,) if kind == PAGE_KIND else _DIFFUSERS_WEIGHTS
-    weights = next((name for name in choices if beside(name)), None)
+    weights = next(filter(fetch, choices), None)
     if weights is None:
         raise VaeError(f"The VAE in {shown} has no weights. Put {choices[0]} beside {CONFIG}.")
     names = [weights]
     if weights.endswith(".index.json"):
-        names += sorted(set(_read_json(config.parent / weights).get("weight_map", {}).values()))
+        names += sorted(set(_read_json(folder / weights).get("weight_map", {}).values()))
     for name in names:
-        if PurePosixPath(name).name != name or not beside(name):
+        if PurePosixPath(name).name != name or not fetch(name):
             raise VaeError(f"The VAE in {shown} lacks its weights {name}. Copy all its files again.")
         if name.endswith(".safetensors"):
-            _check_safetensors(config.parent / name)
-    return (CONFIG, *names), kind
+            _check_safetensors(folder / name)
+    return VaeFiles(folder, (CONFIG, *names), kind, hub)
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -168,9 +148,11 @@ def _check_safetensors(weights: Path) -> None:
         ) from error
 
 
-def _download(repo: str, name: str, revision: str) -> Path | None:
+def _download(repo: str, revision: str, subfolder: str, file: str) -> Path | None:
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
     from huggingface_hub.utils import httpx
+
+    name = str(PurePosixPath(subfolder, file))
 
     def known_absent() -> bool:
         cached = try_to_load_from_cache(repo, name, revision=revision)
