@@ -1,5 +1,6 @@
 """Grouping uploads and deletions into commits, of which exactly one changes what readers see."""
 
+import sys
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
@@ -9,7 +10,7 @@ from maple_data.dataset.layout import CARD
 from maple_data.hub.repository import Operation, Repository
 
 FILES_PER_COMMIT = 100
-# Shards wait in memory to be sent together, since the hub counts requests and each sending costs a few.
+# Shards wait in memory to be sent together, since the hub counts requests and each upload makes a few.
 _GROUP_BYTES = 256 * 2**20
 # A slow push commits this often, since the hub does not promise to keep uncommitted bytes.
 _COMMIT_SECONDS = 300
@@ -23,8 +24,7 @@ class Commits:
 
     def __init__(self, repository: Repository, first_card: str | None, dry_run: bool) -> None:
         self._repository, self._first_card, self._dry_run = repository, first_card, dry_run
-        self._unsent: list[CommitOperationAdd] = []
-        self._uncommitted: list[Operation] = []
+        self._uncommitted: list[CommitOperationAdd] = []
         self._committed_at = time.monotonic()
         self.sizes: list[int] = []
         """The number of files in each commit made."""
@@ -39,8 +39,9 @@ class Commits:
         if overdue or len(self._uncommitted) == FILES_PER_COMMIT - 1:
             self._stage()
         self._uncommitted.append(self._addition(path, content))
-        if sum(addition.upload_info.size for addition in self._unsent) >= _GROUP_BYTES:
-            self._send()
+        # The client empties an addition once it has sent its bytes.
+        if sum(sys.getsizeof(addition.path_or_fileobj) for addition in self._uncommitted) >= _GROUP_BYTES:
+            self._repository.upload(self._uncommitted)
 
     def publish(
         self,
@@ -51,7 +52,7 @@ class Commits:
     ) -> None:
         """Commit `files`, among them the manifest, with the card, and delete the `stale` files.
 
-        Those that do not fit in that commit go after it. `card` is told which they are.
+        Deletions that do not fit in that commit follow in further ones. `card` is given their paths.
         """
         changed = {
             path: content for path, content in files.items() if not self._repository.has(path, content)
@@ -65,23 +66,18 @@ class Commits:
         if self.sizes or not self._repository.has(CARD, shown):
             changed[CARD] = shown
         additions = [self._addition(path, content) for path, content in changed.items()]
-        if operations := [*self._uncommitted, *additions, *_deletions(now)]:
+        if operations := [*self._uncommitted, *additions, *map(CommitOperationDelete, now)]:
             self._commit(operations, message)
 
-        cleaning = _deletions(later) + ([self._addition(CARD, final)] if final != shown else [])
+        cleaning: list[Operation] = [CommitOperationDelete(path) for path in later]
+        if final != shown:
+            cleaning.append(self._addition(CARD, final))
         for start in range(0, len(cleaning), FILES_PER_COMMIT):
             self._commit(cleaning[start : start + FILES_PER_COMMIT], "Remove replaced files")
 
     def _addition(self, path: str, content: bytes) -> CommitOperationAdd:
         self.added[path] = len(content)
-        addition = CommitOperationAdd(path, b"" if self._dry_run else content)
-        self._unsent.append(addition)
-        return addition
-
-    def _send(self) -> None:
-        if self._unsent and not self._dry_run:
-            self._repository.upload(self._unsent)
-        self._unsent = []
+        return CommitOperationAdd(path, b"" if self._dry_run else content)
 
     def _stage(self) -> None:
         if self._first_card is not None:
@@ -90,12 +86,7 @@ class Commits:
         self._commit(self._uncommitted, "Upload shards, not yet published")
 
     def _commit(self, operations: Sequence[Operation], message: str) -> None:
-        self._send()
         if not self._dry_run:
             self._repository.commit(operations, message)
         self._uncommitted, self._committed_at = [], time.monotonic()
         self.sizes.append(len(operations))
-
-
-def _deletions(paths: Sequence[str]) -> list[Operation]:
-    return [CommitOperationDelete(path) for path in paths]

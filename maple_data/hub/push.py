@@ -5,7 +5,8 @@ import dataclasses
 import logging
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
+from functools import partial
 
 from huggingface_hub import errors, get_token
 from huggingface_hub.utils import disable_progress_bars, httpx, validate_repo_id
@@ -22,7 +23,7 @@ from maple_data.hub.card import hub_card, split_card, unfinished_card
 from maple_data.hub.commits import Commits
 from maple_data.hub.errors import HubError
 from maple_data.hub.privacy import refuse_secrets
-from maple_data.hub.published import Published, read_published
+from maple_data.hub.published import read_published
 from maple_data.hub.report import PushReport, hub_limits
 from maple_data.hub.repository import Repository
 
@@ -61,65 +62,33 @@ def push(
             repository.read()
         else:
             logger.warning("There is no token, so this dry run assumes that the repository is new.")
-        published = _check_target(repository, local, public, replace)
+        old_card, old_shards = _check_target(repository, local, public, replace)
         if not dry_run:
             if repository.exists:
                 repository.check_writable()
-            repository.check_card(unfinished_card(published.card, license))
-        if not (license or split_card(published.card)[0].get("license")):
+            repository.check_card(unfinished_card(old_card, license))
+        if not (license or split_card(old_card)[0].get("license")):
             logger.warning("The card names no licence. Set one with --license.")
         if not (checked := verify(local.location)).ok:
             raise DamagedDataset(f"{checked.problems[0]} Nothing was uploaded. {checked.repair}")
         if not dry_run and not repository.exists:
             repository.create(public)
-            # It may have been made meanwhile, or have been hidden from a first look.
-            published = _check_target(repository, local, public, replace)
-        return _transfer(repository, local, published, public, license, dry_run)
+            # Someone may have created it meanwhile, or it may have been hidden from the first request.
+            old_card, old_shards = _check_target(repository, local, public, replace)
 
-
-def _checked_name(repo_id: str) -> str:
-    name = re.sub(r"^(hf://|https://huggingface\.co/)datasets/", "", repo_id)
-    with contextlib.suppress(errors.HFValidationError):
-        validate_repo_id(name)
-        if "/" in name:
-            return name
-    raise UsageError(f"'{repo_id}' is not a repository's name. Give user/name or organisation/name.")
-
-
-def _check_target(repository: Repository, local: Dataset, public: bool, replace: bool) -> Published:
-    published = read_published(repository, local, replace)
-    if repository.public and not public:
-        raise HubError(
-            f"{repository.name} is public, so nothing was uploaded. Pass --public if everyone may read these"
-            " pages, or push to a private repository."
-        )
-    return published
-
-
-def _transfer(
-    repository: Repository,
-    local: Dataset,
-    published: Published,
-    public: bool,
-    license: str | None,
-    dry_run: bool,
-) -> PushReport:
-    first_card = None if MANIFEST in repository.files else unfinished_card(published.card, license)
-    commits = Commits(repository, first_card, dry_run)
-    before = set(repository.files)
-    shards = _send_shards(repository, local, published, commits, "Sizing" if dry_run else "Uploading")
-    manifest, files = export.hub_manifest(local, shards)
-    files[MANIFEST] = manifest.to_bytes()
-
-    def card(leftovers: Collection[str]) -> str:
-        return hub_card(published.card, manifest, shards, repository.name, license, leftovers)
-
-    sizes = {shard.files[0].name: shard.files[0].size for shard in shards}
-    sizes |= {path: len(content) for path, content in files.items()} | {CARD: len(card(()).encode())}
-    stale = sorted(path for path in before - set(sizes) if export.OURS.fullmatch(path))
-    commits.publish(files, card, stale, f"Publish {len(local):,} pages")
-    if public and not repository.public and not dry_run:
-        repository.make_public()
+        first_card = None if MANIFEST in repository.files else unfinished_card(old_card, license)
+        commits = Commits(repository, first_card, dry_run)
+        before = set(repository.files)
+        shards = _send_shards(repository, local, old_shards, commits, "Sizing" if dry_run else "Uploading")
+        manifest, files = export.hub_manifest(local, shards)
+        files[MANIFEST] = manifest.to_bytes()
+        card = partial(hub_card, old_card, manifest, shards, repository.name, license)
+        sizes = {shard.files[0].name: shard.files[0].size for shard in shards}
+        sizes |= {path: len(content) for path, content in files.items()} | {CARD: len(card().encode())}
+        stale = sorted(path for path in before - set(sizes) if export.OURS.fullmatch(path))
+        commits.publish(files, card, stale, f"Publish {len(local):,} pages")
+        if public and not repository.public and not dry_run:
+            repository.make_public()
     return PushReport(
         repo_id=repository.name,
         url=repository.url,
@@ -137,19 +106,36 @@ def _transfer(
     )
 
 
+def _checked_name(repo_id: str) -> str:
+    name = re.sub(r"^(hf://|https://huggingface\.co/)datasets/", "", repo_id)
+    with contextlib.suppress(errors.HFValidationError):
+        validate_repo_id(name)
+        if "/" in name:
+            return name
+    raise UsageError(f"'{repo_id}' is not a repository's name. Give user/name or organisation/name.")
+
+
+def _check_target(
+    repository: Repository, local: Dataset, public: bool, replace: bool
+) -> tuple[str, list[Shard]]:
+    published = read_published(repository, local, replace)
+    if repository.public and not public:
+        raise HubError(
+            f"{repository.name} is public, so nothing was uploaded. Pass --public if everyone may read these"
+            " pages, or push to a private repository."
+        )
+    return published
+
+
 def _send_shards(
-    repository: Repository, local: Dataset, published: Published, commits: Commits, label: str
+    repository: Repository, local: Dataset, published: list[Shard], commits: Commits, label: str
 ) -> list[Shard]:
     """Every shard's record on the hub. One that is already there, with the same labels, is not read."""
     shards = export.labelled_shards(local)
-    there = {
-        (shard.name, shard.labels): shard
-        for shard in published.shards
-        if repository.has_recorded(shard.files[0])
-    }
+    there = {(old.name, old.labels): old for old in published if repository.has_recorded(old.files[0])}
     new = [shard for shard in shards if (shard.name, shard.labels) not in there]
     unsent = {}
-    for shard, path in zip(new, export.new_paths(new, published.shards), strict=True):
+    for shard, path in zip(new, export.new_paths(new, published), strict=True):
         entry = repository.files.get(path)
         if entry and entry.lfs:  # An interrupted push got this far.
             record = StoredFile(path, entry.size, entry.lfs.sha256)
@@ -167,10 +153,10 @@ def _send_shards(
 
 @contextlib.contextmanager
 def _explained(name: str) -> Iterator[None]:
-    """The client's errors as sentences. Theirs can hold signed addresses, so they are not chained."""
+    """Turn the hub client's errors into HubErrors. They are not chained, since they can hold signed URLs."""
     try:
         yield
-    # It wraps a failed upload in a RuntimeError, and reports a refused one as a ValueError.
+    # The client wraps a failed upload in a RuntimeError, and reports a refused one as a ValueError.
     except (OSError, httpx.HTTPError, RuntimeError, ValueError) as error:
         status = status_of(error)
         if status == 401:

@@ -1,8 +1,9 @@
 """One dataset repository on the hub: what it holds, and changing that one commit at a time."""
 
+import contextlib
 import hashlib
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, DatasetCard, HfApi, RepoFile
 from huggingface_hub.errors import RemoteEntryNotFoundError, RepositoryNotFoundError
@@ -31,19 +32,13 @@ class Repository:
         self.files: dict[str, RepoFile] = {}
 
     def read(self) -> None:
-        try:
+        list_tree = partial(self._api.list_repo_tree, self.name, recursive=True, repo_type="dataset")
+        # The repository may not exist yet, and one with no file at all has no tree.
+        with contextlib.suppress(RepositoryNotFoundError, RemoteEntryNotFoundError):
             info = retry_hub(lambda: self._api.dataset_info(self.name, timeout=60))
-        except RepositoryNotFoundError:
-            return
-        self.exists, self.public, self.head = True, info.private is False, info.sha
-        self.files = retry_hub(lambda: self._list(self.head))
-
-    def _list(self, revision: str | None) -> dict[str, RepoFile]:
-        entries = self._api.list_repo_tree(self.name, recursive=True, revision=revision, repo_type="dataset")
-        try:
-            return {entry.path: entry for entry in entries if isinstance(entry, RepoFile)}
-        except RemoteEntryNotFoundError:  # A repository with no file at all has no tree.
-            return {}
+            self.exists, self.public, self.head = True, info.private is False, info.sha
+            entries = retry_hub(lambda: list(list_tree(revision=self.head)))
+            self.files = {entry.path: entry for entry in entries if isinstance(entry, RepoFile)}
 
     def has(self, path: str, content: bytes) -> bool:
         """Whether the file at `path` has these bytes."""
@@ -70,7 +65,6 @@ class Repository:
 
     def make_public(self) -> None:
         retry_hub(lambda: self._api.update_repo_settings(self.name, repo_type="dataset", private=False))
-        self.public = True
 
     def check_writable(self) -> None:
         """Ask how the hub would take an empty file. That needs write access, and sends nothing."""
@@ -86,37 +80,28 @@ class Repository:
             ) from error
 
     def upload(self, additions: Sequence[CommitOperationAdd]) -> None:
-        """Send large files' bytes, and free them. No reader sees them until they are committed."""
+        """Send the large files not yet sent, and free their bytes. No reader sees them until a commit."""
         retry_hub(
             lambda: self._api.preupload_lfs_files(self.name, additions, repo_type="dataset"), _UPLOAD_ATTEMPTS
         )
 
     def commit(self, operations: Sequence[Operation], message: str) -> None:
-        options: dict[str, Any] = {
-            "commit_message": message,
-            "repo_type": "dataset",
-            "parent_commit": self.head,
-        }
+        self.upload([operation for operation in operations if isinstance(operation, CommitOperationAdd)])
+        create = partial(self._api.create_commit, self.name, operations, repo_type="dataset")
         try:
-            self.head = retry_hub(lambda: self._api.create_commit(self.name, operations, **options)).oid
+            self.head = retry_hub(lambda: create(commit_message=message, parent_commit=self.head)).oid
         except Exception as error:
             if status_of(error) != 412:
                 raise
             # The branch has moved, perhaps by an earlier try of this commit whose answer was lost.
-            self.head = retry_hub(lambda: self._head_with(operations))
-            if self.head is None:
+            self.read()
+            if not all(map(self._is_applied, operations)):
                 raise HubError(
                     f"Someone else changed {self.name} during this push. If no other push is running,"
                     " run the same command again."
                 ) from error
 
-    def _head_with(self, operations: Sequence[Operation]) -> str | None:
-        """The head of the main branch, if it shows these operations."""
-        head: str | None = self._api.dataset_info(self.name, timeout=60).sha
-        self.files = self._list(head)
-        return head if all(map(self._shows, operations)) else None
-
-    def _shows(self, operation: Operation) -> bool:
+    def _is_applied(self, operation: Operation) -> bool:
         path = operation.path_in_repo
         if isinstance(operation, CommitOperationDelete):
             return path not in self.files

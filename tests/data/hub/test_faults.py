@@ -65,6 +65,19 @@ def test_a_slow_push_commits_as_it_goes(hub, make_dataset, monkeypatch):
     assert_no_commit_shows_a_part(hub, rows(dataset))
 
 
+def test_shards_are_sent_in_groups_of_bounded_size(hub, make_dataset, monkeypatch):
+    dataset = make_dataset(6)
+    push(dataset, "someone/at-once")
+    at_once = len(hub.seen("batch"))
+    hub.served.clear()
+    files = hub.dataset("someone/at-once").files
+    shard_bytes = max(len(files[path]) for path in shard_files(files))
+    monkeypatch.setattr(commits, "_GROUP_BYTES", 2.5 * shard_bytes)
+    assert push(dataset, REPO).commits == 1
+    assert len(hub.seen("batch")) == at_once + 2
+    assert contents(URL) == contents(dataset)
+
+
 def test_more_shards_than_fit_in_a_commit(hub, make_dataset):
     dataset = make_dataset(105)
     assert push(dataset, REPO).commits == 2
