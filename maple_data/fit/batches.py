@@ -4,8 +4,7 @@ Every batch has the same shapes and nothing here waits for the device, so that a
 step can be compiled and replayed as one CUDA graph.
 """
 
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -14,34 +13,26 @@ from maple_data.fit.patches import PATCH, Patches
 from maple_data.vae.interface import PAGE_CELL
 
 
-@dataclass(frozen=True)
-class Batches:
-    """Patches on a device, and how many cells of each kind a batch takes from them."""
+def batch_sampler(patches: Patches, size: int, device: torch.device) -> Callable[[], tuple[Tensor, Tensor]]:
+    """A function that draws `size` cells: the ink of grey ones [N, 1, AREA] and colour ones [M, 3, AREA].
 
-    grey: Tensor
-    colour: Tensor
-    grey_cells: int
-    tinted_cells: int
-    colour_cells: int
+    An eighth are grey cells tinted at random. The share of true colour cells follows that in `patches`.
+    """
+    grey, colour = torch.from_numpy(patches.grey).to(device), torch.from_numpy(patches.colour).to(device)
+    # Both encoders share the decoder, so both are trained even if the patches are all of one kind.
+    grey = grey if len(grey) else colour[:, 1:2]
+    colour = colour if len(colour) else grey.expand(-1, 3, -1, -1)
+    sixteenths = min(max(round(11 * len(patches.colour) / len(patches)), 1), 12)
+    tinted_cells, colour_cells = size // 8, size * sixteenths // 16
 
-    @classmethod
-    def of(cls, patches: Patches, size: int, device: torch.device) -> Self:
-        """Batches of `size` cells: an eighth are tinted grey cells, and colour follows its share."""
-        grey, colour = torch.from_numpy(patches.grey), torch.from_numpy(patches.colour)
-        # Both encoders share the decoder, so both are trained even if the patches are all of one kind.
-        grey = grey if len(grey) else colour[:, 1:2]
-        colour = colour if len(colour) else grey.expand(-1, 3, -1, -1)
-        sixteenths = min(max(round(11 * len(patches.colour) / len(patches)), 1), 12)
-        tinted, coloured = size // 8, size * sixteenths // 16
-        return cls(grey.to(device), colour.to(device), size - tinted - coloured, tinted, coloured)
+    def draw() -> tuple[Tensor, Tensor]:
+        ink = _crop(grey, size - tinted_cells - colour_cells)
+        shaded = _recolour(ink, planes=1)
+        ink = torch.where(torch.rand_like(ink[..., :1]) < 0.1, shaded, ink)
+        tinted = _recolour(_crop(grey, tinted_cells), planes=3)
+        return ink, torch.cat((tinted, _crop(colour, colour_cells)))
 
-    def draw(self) -> tuple[Tensor, Tensor]:
-        """Ink of grey cells [N, 1, AREA] and of colour cells [M, 3, AREA]."""
-        grey = _crop(self.grey, self.grey_cells)
-        shaded = _recolour(grey, planes=1)
-        grey = torch.where(torch.rand_like(grey[..., :1]) < 0.1, shaded, grey)
-        tinted = _recolour(_crop(self.grey, self.tinted_cells), planes=3)
-        return grey, torch.cat((tinted, _crop(self.colour, self.colour_cells)))
+    return draw
 
 
 def _crop(patches: Tensor, count: int) -> Tensor:

@@ -5,19 +5,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import cv2
 import numpy as np
 import pymupdf
 from numpy.typing import NDArray
 
+from maple_core.children import ChildError, Limits, PythonChild, child_pool
 from maple_core.terminal import progress
 from maple_data.fit import generated
 from maple_data.fit.patches import Patches, cut_patches
 from maple_data.fit.scan_effects import simulate_scan
-from maple_data.fit.workers import run_jobs
 from maple_data.pages.document import open_pdf
-from maple_data.pages.outcome import PdfError
+from maple_data.pages.outcome import storable
 from maple_data.pages.render import Rendered, fitted_size, render_page
 from maple_data.pages.text import extract_text
 
@@ -51,7 +52,7 @@ class Reader:
 
     def survey(self, paths: Sequence[str]) -> list[PdfPages]:
         """Open each PDF and list all its pages. A file that does not open goes to `failed`."""
-        return self._run("Opening", [(path, partial(_list_pages, path, self.passwords)) for path in paths])
+        return self.run("Opening", [(path, partial(_list_pages, path, self.passwords)) for path in paths])
 
     def pages(self, documents: Sequence[PdfPages], count: int) -> list[Rendered]:
         """About `count` pages as a build renders them, spread evenly over and within documents."""
@@ -61,7 +62,7 @@ class Reader:
             for i in range(share):
                 number = document.pages[int((i + 0.5) * len(document.pages) / share)]
                 jobs.append((document.path, partial(_render, document.path, self.passwords, number)))
-        return self._run("Rendering held-out pages", jobs)
+        return self.run("Rendering held-out pages", jobs)
 
     def patches(self, documents: Sequence[PdfPages], count: int, seed: int) -> Patches:
         """Patches from up to `count` renderings, shared evenly so that no long document dominates."""
@@ -73,7 +74,7 @@ class Reader:
                 some = numbers[start : start + _PAGES_PER_JOB]
                 job = partial(_pdf_patches, document.path, self.passwords, some, rng.spawn(1)[0])
                 jobs.append((document.path, job))
-        return Patches.join(self._run("Rendering", jobs))
+        return Patches.join(self.run("Rendering", jobs))
 
     def generated_patches(
         self, fonts: Sequence[str | Path], documents: Sequence[PdfPages], count: int, seed: int
@@ -85,17 +86,22 @@ class Reader:
             font = fonts[order[i % len(fonts)]]
             words = documents[int(rng.integers(len(documents)))].words
             jobs.append((str(font), partial(_font_patches, font, words, rng.spawn(1)[0])))
-        return Patches.join(self._run("Generating pages", jobs))
+        return Patches.join(self.run("Generating pages", jobs))
 
-    def _run(self, label: str, jobs: Sequence[tuple[str, Callable[[], T]]]) -> list[T]:
-        results: list[T] = []
-        outcomes = run_jobs([job for _, job in jobs], self.workers, self.timeout)
-        with progress(label, len(jobs), "jobs") as meter:
-            for (source, _), outcome in zip(jobs, outcomes, strict=True):
-                if isinstance(outcome, PdfError):
-                    self.failed.setdefault(source, outcome.detail)
+    def run(self, label: str, jobs: Sequence[tuple[str, Callable[[], T]]]) -> list[T]:
+        """The results of (path, picklable job) pairs, in order. One that fails or hangs goes to `failed`."""
+        results, limits = [], Limits(self.timeout)
+        children = [PythonChild(f"{__name__}:_start_child", limits=limits) for _ in range(self.workers)]
+        with child_pool(children) as submit, progress(label, len(jobs), "jobs") as meter:
+            for path, future in [(path, submit(job)) for path, job in jobs]:
+                try:
+                    result, failure = future.result()
+                except ChildError as error:
+                    failure = f"The renderer {error}."
+                if failure:
+                    self.failed.setdefault(path, failure)
                 else:
-                    results.append(outcome)
+                    results.append(result)
                 meter.advance()
         return results
 
@@ -122,6 +128,21 @@ def hold_out(documents: Sequence[PdfPages], seed: int) -> tuple[list[PdfPages], 
     if len(documents) > 1:
         return training[1:], training[:1], "documents"
     return training, training, "nothing"
+
+
+def _start_child() -> Callable[..., Any]:
+    cv2.setNumThreads(1)
+    return _run_job
+
+
+def _run_job(job: Callable[[], T]) -> tuple[T | None, str]:
+    """The job's result, or why it failed."""
+    try:
+        return job(), ""
+    except Exception as error:  # MuPDF's errors share no narrower base class.
+        return None, storable(str(error) or type(error).__name__)
+    finally:
+        pymupdf.TOOLS.store_shrink(100)
 
 
 def _list_pages(path: str, passwords: tuple[str, ...]) -> PdfPages:

@@ -5,7 +5,7 @@ import math
 import os
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import fsspec
@@ -53,14 +53,6 @@ class FitReport:
     """The source and reason of each file that could not be read, wholly or in part."""
 
 
-@dataclass(frozen=True)
-class _TrainingData:
-    patches: Patches
-    held_cells: list[NDArray[np.uint8]]
-    held_unit: str
-    failed: list[dict[str, str]]
-
-
 def fit_vae(
     pdfs: str | Path | Sequence[str | Path],
     out: str | Path,
@@ -93,15 +85,15 @@ def fit_vae(
     schedule = Schedule(60 * minutes, learning_rate or default_rate, 16_384 if cuda else 512, steps)
     renders = min(math.ceil(minutes * (500 if cuda else 40)), steps or math.inf, 4000)
     reader = Reader(workers or min(os.cpu_count() or 1, 16 if cuda else 4), tuple(passwords))
-    data = _prepare_data(files, reader, max(int(renders), 4), seed)
+    patches, held_cells, held_unit, failed = _prepare_data(files, reader, max(int(renders), 4), seed)
 
     network = vae.network
     initial = {name: value.clone() for name, value in network.state_dict().items()}
-    before = mean_psnr(vae, data.held_cells)
-    log.info("Before: %.2f dB on %s.", before, counted(len(data.held_cells), "held-out page"))
-    taken = train(network, data.patches, schedule, vae.device)
+    before = mean_psnr(vae, held_cells)
+    log.info("Before: %.2f dB on %s.", before, counted(len(held_cells), "held-out page"))
+    taken = train(network, patches, schedule, vae.device)
     # Rounded as they will be stored, so that the score is the saved VAE's.
-    after = mean_psnr(PageVae(network.half().float(), device), data.held_cells)
+    after = mean_psnr(PageVae(network.half().float(), device), held_cells)
     if after <= before:
         network.load_state_dict(initial)
     save_network(network, Path(out))
@@ -112,9 +104,9 @@ def fit_vae(
         improved=after > before,
         steps=taken,
         files=len(files),
-        held_out=data.held_unit,
-        held_out_pages=len(data.held_cells),
-        failed_files=data.failed,
+        held_out=held_unit,
+        held_out_pages=len(held_cells),
+        failed_files=failed,
     )
 
 
@@ -138,18 +130,21 @@ def _check_output(out: Path, overwrite: bool) -> None:
         raise UsageError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from None
 
 
-def _prepare_data(files: list[InputFile], reader: Reader, renders: int, seed: int) -> _TrainingData:
+def _prepare_data(
+    files: list[InputFile], reader: Reader, renders: int, seed: int
+) -> tuple[Patches, list[NDArray[np.uint8]], str, list[dict[str, str]]]:
+    """Training patches, each held-out page's inked cells, the unit held out, and the files that failed."""
     if len(files) > MAX_FILES:
         log.info("Reading a random %d of the %d files.", MAX_FILES, len(files))
         files = [files[i] for i in np.random.default_rng(seed).permutation(len(files))[:MAX_FILES]]
     with tempfile.TemporaryDirectory() as downloads:
         sources, failed = _local_copies(files, Path(downloads))
         documents = reader.survey(list(sources))
-        # The second split is for when one side of the first turns out to be all blank.
-        for training, held, unit in (hold_out(documents, seed), (documents, documents, "nothing")):
+        # If either side of the split is all blank, train and score on every page.
+        for training, held, unit in (hold_out(documents, seed), (documents, documents, "nothing")):  # noqa: B007
             held_cells = [c for c in map(inked_cells, reader.pages(held, _HELD_OUT_PAGES)) if len(c)]
-            data = _TrainingData(reader.patches(training, renders, seed), held_cells, unit, failed)
-            if usable := len(data.patches) and held_cells:
+            patches = reader.patches(training, renders, seed)
+            if usable := len(patches) and held_cells:
                 break
     for path, reason in reader.failed.items():
         # The advice in these messages was written for `build`, and `fit-vae` has no such option.
@@ -160,7 +155,7 @@ def _prepare_data(files: list[InputFile], reader: Reader, renders: int, seed: in
         raise MapleError(f"{problem}, so nothing can be fitted or scored. Give other --pdfs.", *reasons)
     # A share of generated pages keeps the VAE from forgetting what these PDFs do not show.
     generated = reader.generated_patches(BUILT_IN_FONTS, training, renders // 10, seed)
-    return replace(data, patches=Patches.join([data.patches, generated]))
+    return Patches.join([patches, generated]), held_cells, unit, failed
 
 
 def _local_copies(files: list[InputFile], folder: Path) -> tuple[dict[str, str], list[dict[str, str]]]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from maple_core.terminal import progress
-from maple_data.fit.batches import Batches
+from maple_data.fit.batches import batch_sampler
 from maple_data.fit.patches import Patches
 from maple_data.vae.interface import VaeError
 from maple_data.vae.page_network import PageNetwork
@@ -35,9 +35,9 @@ def train(network: PageNetwork, patches: Patches, schedule: Schedule, device: to
     """
     network.to(device).requires_grad_(True)
     rate = torch.zeros((), device=device)
-    step = _make_step(network, Batches.of(patches, schedule.batch, device), schedule, rate)
-    if device.type == "cuda":
-        step = _as_cuda_graph(step)
+    # A CUDA graph points into tensors that only `eager_step` keeps alive.
+    eager_step = _make_step(network, patches, schedule, rate)
+    step = _as_cuda_graph(eager_step) if device.type == "cuda" else eager_step
 
     start, steps, done = time.monotonic(), 0, 0.0
     with progress("Training", 100, "%") as meter:
@@ -78,15 +78,16 @@ def vae_loss(network: PageNetwork, grey: Tensor, colour: Tensor) -> tuple[Tensor
 
 
 def _make_step(
-    network: PageNetwork, batches: Batches, schedule: Schedule, rate: Tensor
+    network: PageNetwork, patches: Patches, schedule: Schedule, rate: Tensor
 ) -> Callable[[], Tensor]:
     """One optimiser step, at `rate` times the learning rate, that returns the batch's error."""
     cuda = rate.is_cuda
+    draw = batch_sampler(patches, schedule.batch, rate.device)
     parameters = list(network.parameters())
     optimisers = _optimisers(parameters, schedule.learning_rate, cuda)
 
     def loss() -> tuple[Tensor, Tensor]:
-        grey, colour = batches.draw()
+        grey, colour = draw()
         with torch.autocast("cuda", torch.bfloat16, enabled=cuda, cache_enabled=False):
             return vae_loss(network, grey, colour)
 
@@ -138,6 +139,4 @@ def _as_cuda_graph(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         graph.replay()
         return error
 
-    # The graph points into tensors that only `step` keeps alive.
-    replay.recorded = step  # type: ignore[attr-defined]
     return replay

@@ -95,7 +95,7 @@ def test_no_renderer_outlives_a_killed_fit(tmp_path):
     line = command_line("fit-vae", "--pdfs", tmp_path, "--out", tmp_path / "out", "--workers", "1")
     with subprocess.Popen(line, stderr=subprocess.DEVNULL) as fit:
         try:
-            (renderer,) = wait_for(lambda: descendants(fit.pid, "fit.workers"))
+            (renderer,) = wait_for(lambda: descendants(fit.pid, "fit.material"))
             wait_for(lambda: renderer.cpu_times().user > 2)
             family = descendants(fit.pid)
         finally:

@@ -8,11 +8,10 @@ import pytest
 import torch
 
 from maple_data.fit import generated
-from maple_data.fit.batches import Batches
-from maple_data.fit.material import PdfPages, hold_out
+from maple_data.fit.batches import batch_sampler
+from maple_data.fit.material import PdfPages, Reader, hold_out
 from maple_data.fit.patches import Patches, cut_patches
 from maple_data.fit.scan_effects import simulate_scan
-from maple_data.fit.workers import run_jobs
 
 
 def pages_of(documents):
@@ -38,18 +37,18 @@ def test_a_lone_page_is_said_not_to_be_held_out():
 
 
 def test_a_job_that_fails_crashes_or_hangs_costs_only_itself():
-    jobs = [
-        partial(int, "1"),
-        partial(os._exit, 1),
-        partial(int, "x"),
-        partial(time.sleep, 600),
-        partial(int, "2"),
-    ]
-    first, crashed, failed, hung, last = run_jobs(jobs, workers=1, timeout=1)
-    assert (first, last) == (1, 2)
-    assert str(crashed) == "The renderer crashed (exit code 1)."
-    assert str(hung) == "The renderer took more than 1 s."
-    assert "invalid literal" in str(failed)
+    jobs = {
+        "first": partial(int, "1"),
+        "crashes": partial(os._exit, 1),
+        "fails": partial(int, "x"),
+        "hangs": partial(time.sleep, 600),
+        "last": partial(int, "2"),
+    }
+    reader = Reader(workers=1, timeout=1)
+    assert reader.run("Running", list(jobs.items())) == [1, 2]
+    assert reader.failed["crashes"] == "The renderer crashed (exit code 1)."
+    assert reader.failed["hangs"] == "The renderer took more than 1 s."
+    assert "invalid literal" in reader.failed["fails"]
 
 
 def test_patches_surround_the_ink_and_are_sorted_by_colour():
@@ -66,7 +65,7 @@ def test_batches_feed_both_encoders_from_patches_of_one_kind(pen):
     image[::5] = pen
     patches = Patches.join([cut_patches(image, 9, np.random.default_rng(0))])
     torch.manual_seed(0)
-    grey, colour = Batches.of(patches, 64, torch.device("cpu")).draw()
+    grey, colour = batch_sampler(patches, 64, torch.device("cpu"))()
     assert (grey.shape[1:], colour.shape[1:], len(grey) + len(colour)) == ((1, 256), (3, 256), 64)
     for ink in (grey, colour):
         assert ink.min() >= 0 and ink.max() <= 1 and ink.std(2).mean() > 0.05
