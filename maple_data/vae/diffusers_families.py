@@ -1,7 +1,5 @@
 """What differs between diffusers' VAE classes: how each is called, loaded and normalised."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import diffusers
@@ -18,12 +16,9 @@ Model = Any
 
 def raw_encode(model: Model, images: Tensor) -> Tensor:
     """Images [B, 3, H, W] in [-1, 1] -> the posterior mean [B, C, h, w], not yet normalised."""
-    latents: Tensor
     match type(model).__name__:
-        case "AutoencoderTiny":
-            latents = model.encode(images).latents
-        case "AutoencoderDC":
-            latents = model.encode(images).latent
+        case "AutoencoderTiny" | "AutoencoderDC":
+            latents: Tensor = model.encode(images)[0]
         case "AutoencoderKLQwenImage":
             latents = model.encode(images[:, :, None]).latent_dist.mode()[:, :, 0]
         case "AutoencoderKLFlux2":
@@ -68,9 +63,12 @@ def load_model(found: VaeFiles) -> Model:
     weights = found.files[1]
     variant = next((name for name in ("fp16", "bf16") if f".{name}." in weights), None)
     advice = "Its config.json and its weights must come from the same model."
+    logging: Any = diffusers.utils.logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
     try:
         # Building a model draws random weights, which must not move the caller's generator.
-        with _quiet(), torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]):
             model, report = getattr(diffusers, found.kind).from_pretrained(
                 found.folder,
                 variant=variant,
@@ -87,6 +85,8 @@ def load_model(found: VaeFiles) -> Model:
             f"The {found.kind} in {found.hub or found.folder} cannot be loaded"
             f" ({type(error).__name__}: {cause}). {advice}"
         ) from error
+    finally:
+        logging.set_verbosity(verbosity)
 
     # diffusers only warns of these, and leaves the weights concerned at random.
     faults = {
@@ -101,14 +101,3 @@ def load_model(found: VaeFiles) -> Model:
             f" {'; '.join(listed)}. {advice}"
         )
     return model.float().eval().requires_grad_(False)
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    logging: Any = diffusers.utils.logging
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)

@@ -21,6 +21,8 @@ GPU_BATCH = 4
 _CELL_SIZES = (16, 32)
 _PROBE_PIXELS = 64
 _PAPER_CACHE_SIZE = 64
+# The CPU allocator, cuBLAS and cuDNN raise a plain RuntimeError, not torch.OutOfMemoryError.
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "_ALLOC")
 
 
 class DiffusersVae:
@@ -30,8 +32,6 @@ class DiffusersVae:
     positions folded into channels until one covers at least 16 px.
     """
 
-    cell: int
-    channels: int
     device: torch.device
     per_cell = False
 
@@ -141,11 +141,10 @@ class DiffusersVae:
             try:
                 return torch.cat([self._encode_batch(part, batch) for part in tiles.split(batch)])
             except RuntimeError as error:
-                if not _is_out_of_memory(error):
+                if not any(sign in str(error) for sign in _OUT_OF_MEMORY):
                     raise
             # Outside the handler, whose traceback keeps the failed batch's tensors alive.
-            if self.device.type == "cuda":
-                torch.cuda.empty_cache()
+            torch.cuda.empty_cache()
             if batch == 1:
                 raise VaeError(
                     f"The VAE ran out of memory on {self.device}, even with one tile at a time."
@@ -215,9 +214,3 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
     else:
         native = device.type == "cpu" and cpu_has_bf16()
     return torch.bfloat16 if native else torch.float32
-
-
-def _is_out_of_memory(error: RuntimeError) -> bool:
-    # The CPU allocator, cuBLAS and cuDNN report it as a plain RuntimeError.
-    signs = ("out of memory", "can't allocate memory", "_ALLOC")
-    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)

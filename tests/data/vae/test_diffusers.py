@@ -226,7 +226,7 @@ def test_attention_weights_load_under_their_old_names(tmp_path):
         ({"latent_channels": 8}, "of another shape"),
         ({"mid_block_add_attention": False}, "not in the model"),
         ({"down_block_types": ["Nonsense"] * 4}, "cannot be loaded"),
-        ({"latents_mean": [0, 0], "latents_std": [1, 1]}, "mend its config"),
+        ({"latents_mean": [0, 0], "latents_std": [1, 1]}, "fix its config"),
         ({"scaling_factor": "n/a"}, "not a number"),
         ({"_class_name": "AutoencoderTiny"}, "must come from the same model"),
     ],
