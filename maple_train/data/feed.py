@@ -55,15 +55,14 @@ class Feed:
 
     def steps(self, stage: Stage, numbers: range, cursors: Mapping[str, Any]) -> Generator[Step, None, None]:
         """The steps `numbers` of `stage`, from where `cursors` left off. Close it to stop the loading."""
-        config, states, streams, keys = self.config, dict(cursors), self.inputs.training, self.inputs.keys
-        planners = {
-            name: Planner(streams[name], config.seed, states.get(keys[name])) for name in stage.shares
-        }
+        config, states = self.config, dict(cursors)
+        streams = {name: self.inputs.training[name] for name in stage.shares}
+        planners = {name: Planner(each, config.seed, states.get(each.key)) for name, each in streams.items()}
 
         def prepare(number: int) -> Step:
             name = stream_of_step(stage, config.seed, number)
             samples = planners[name].take(config.batch.tokens)
-            states[keys[name]] = planners[name].state()
+            states[streams[name].key] = planners[name].state()
             batches = list(self._load(name, streams[name], samples, config.seed, number))
             return Step(number, name, sum(sample.span.tokens for sample in samples), batches, dict(states))
 

@@ -48,8 +48,6 @@ class Inputs:
 
     training: dict[str, Stream] = field(default_factory=dict)
     held_out: dict[str, Stream] = field(default_factory=dict)
-    keys: dict[str, str] = field(default_factory=dict)
-    """See `TrainConfig.stream_key`."""
 
 
 _Split = tuple[TextPool, TextPool]
@@ -90,12 +88,17 @@ class DataOpener:
         masks, by_document = held_out_pages(datasets, self.config.validation.fraction, earlier)
         if (count := sum(int(mask.sum()) for mask in masks)) and not by_document:
             logger.warning(
-                "There are too few documents to hold out whole ones, so validation uses %s of documents "
-                "that are also trained on. Its losses will look better than they would on new documents.",
+                "There are too few documents to hold out whole ones, so data is held out by page (%s). "
+                "Validation losses will look better than they would on new documents.",
                 counted(count, "page"),
             )
         self._datasets[sources] = list(zip(datasets, masks, strict=True))
         return self._datasets[sources]
+
+    def first_pages(self) -> list[Dataset]:
+        """The datasets of the first stage that trains on pages."""
+        sources = [self.config.for_stage(index).data.pages for index in self.config.page_stages]
+        return [dataset for dataset, _ in self.datasets(sources[0])] if sources else []
 
     def open(self, index: int, objective: Any) -> Inputs:
         """The data of stage `index`. `objective` is that of its `page_stage`, or None in a run without."""
@@ -105,20 +108,19 @@ class DataOpener:
             config = self.config.for_stage(owner)
             if not {"image": objective, "text": config.data.text_sources, "sft": config.data.sft}[name]:
                 continue
-            key = inputs.keys[name] = self.config.stream_key(owner, name)
+            key = self.config.stream_key(owner, name)
             variant = key, config.objective.model_dump_json() if name == "image" else ""
             if variant not in self._streams:
                 self._streams[variant] = self._open_stream(name, key, config.data, objective)
-            for streams, stream in zip(
-                (inputs.training, inputs.held_out), self._streams[variant], strict=True
-            ):
-                if stream.tokens:
-                    streams[name] = stream
+            training, held_out = self._streams[variant]
+            if training.tokens:
+                inputs.training[name] = training
+            if held_out.tokens:
+                inputs.held_out[name] = held_out
         for name in self.config.stages[index].shares.keys() - inputs.training.keys():
             advice = " Scans have no text layer: name text files there, or set image_ratio: 1."
-            raise UsageError(
-                f"{CONFIG_KEYS[name]} holds nothing to train on.{advice if name == 'text' else ''}"
-            )
+            advice = advice if name == "text" else ""
+            raise UsageError(f"{CONFIG_KEYS[name]} holds nothing to train on.{advice}")
         return inputs
 
     def _open_stream(self, name: str, key: str, data: DataConfig, objective: Any) -> tuple[Stream, Stream]:
@@ -126,7 +128,9 @@ class DataOpener:
         splits, weights, self.fingerprints[key] = (
             self._pages(data.pages, objective.count_tokens) if name == "image" else self._text(name, data)
         )
-        training, held_out = (Stream(pools, weights, name == "text") for pools in zip(*splits, strict=True))
+        training, held_out = (
+            Stream(pools, weights, name == "text", key) for pools in zip(*splits, strict=True)
+        )
         if self.config.validation.fraction and training.tokens and not held_out.tokens:
             logger.warning(
                 "%s is too small to hold any of it out, so it has no validation.", CONFIG_KEYS[name]

@@ -71,6 +71,8 @@ class Stream:
     weights: Sequence[float]
     divisible: bool
     """Whether a span may be cut at any token to fill a step, as running text may."""
+    key: str = ""
+    """See `TrainConfig.stream_key`."""
 
     @property
     def tokens(self) -> int:
@@ -109,7 +111,7 @@ class Planner:
         waiting = sum(sample.span.tokens for sample in self._waiting)
         while waiting < budget:
             waiting += self._draw()
-        fitting = _fitting_prefix(self._waiting, budget)
+        fitting = int((np.cumsum([sample.span.tokens for sample in self._waiting]) <= budget).sum())
         while len(self._waiting) < fitting + self._lookahead:
             self._draw()
         chosen = set(_best_fit([sample.span.tokens for sample in self._waiting], max(fitting - 4, 1), budget))
@@ -143,10 +145,6 @@ class Planner:
                 self._waiting[place] = Sample(source, Span(item, start + room, stop, tokens - room))
                 return [Sample(source, Span(item, start, start + room, room))]
         return []
-
-
-def _fitting_prefix(samples: Sequence[Sample], budget: int) -> int:
-    return int(np.searchsorted(np.cumsum([sample.span.tokens for sample in samples]), budget, side="right"))
 
 
 def _best_fit(lengths: Sequence[int], fixed: int, budget: int) -> list[int]:

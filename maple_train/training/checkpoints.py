@@ -25,7 +25,7 @@ from maple_train.training.folder import (
     step_name,
     write_record,
 )
-from maple_train.training.tensors import open_tensors, write_tensors
+from maple_train.training.tensors import StoredTensors, write_tensors
 from maple_train.training.world import World
 
 _PROGRESS = "progress.json"
@@ -76,19 +76,18 @@ def module_weights(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
 
 def stored_shapes(snapshot: Snapshot, prefix: str) -> dict[str, list[int]]:
     """The shapes of one objective's weights in `snapshot`. Empty if it has none."""
-    with open_tensors(snapshot.folder, "weights") as stored:
-        return stored.shapes(prefix)
+    return StoredTensors(snapshot.folder, "weights").shapes(prefix)
 
 
 def load_weights(snapshot: Snapshot, weights: dict[str, Tensor]) -> None:
-    with open_tensors(snapshot.folder, "weights") as stored:
-        for name, tensor in weights.items():
-            if name not in stored:
-                raise DamagedRecord(
-                    f"{snapshot.folder} has no {name}. Use the versions of transformers, peft and the "
-                    "objective that wrote it."
-                )
-            stored.read_into(name, tensor)
+    stored = StoredTensors(snapshot.folder, "weights")
+    for name, tensor in weights.items():
+        if name not in stored:
+            raise DamagedRecord(
+                f"{snapshot.folder} has no {name}. Use the versions of transformers, peft and the "
+                "objective that wrote it."
+            )
+        stored.read_into(name, tensor)
 
 
 def restore_model(model: MapleModel, snapshot: Snapshot) -> None:
@@ -101,50 +100,56 @@ def restore_model(model: MapleModel, snapshot: Snapshot) -> None:
 
 def restore_optimizer(model: MapleModel, optimizer: torch.optim.Optimizer, checkpoint: Snapshot) -> None:
     """A parameter that has had no gradient yet has no state, and is given none."""
-    with open_tensors(checkpoint.folder, "optimizer") as stored:
-        for name, parameter in model.named_parameters():
-            if f"{name}/step" in stored:
-                state = optimizer.state[parameter] = {
-                    "step": torch.zeros((), device=parameter.device),
-                    "exp_avg": torch.zeros_like(parameter),
-                    "exp_avg_sq": torch.zeros_like(parameter),
-                }
-                for key, tensor in state.items():
-                    stored.read_into(f"{name}/{key}", tensor)
+    stored = StoredTensors(checkpoint.folder, "optimizer")
+    for name, parameter in model.named_parameters():
+        if f"{name}/step" in stored:
+            state = optimizer.state[parameter] = {
+                "step": torch.zeros((), device=parameter.device),
+                "exp_avg": torch.zeros_like(parameter),
+                "exp_avg_sq": torch.zeros_like(parameter),
+            }
+            for key, tensor in state.items():
+                stored.read_into(f"{name}/{key}", tensor)
 
 
-def save_snapshot(run: Run, model: MapleModel, progress: Progress, stage: str, world: World) -> None:
-    folder = run.folder / SNAPSHOTS / step_name(progress.step)
-    partial = world.on_leader(lambda: begin_folder(folder))
-    write_tensors(partial, "weights", changed_weights(model, progress.llm_step), world)
-    world.on_leader(lambda: _commit(folder, partial, model, progress, stage))
-
-
-def save_checkpoint(
+def save(
     run: Run,
     model: MapleModel,
-    optimizer: torch.optim.Optimizer,
     progress: Progress,
-    stage: str,
     world: World,
+    optimizer: torch.optim.Optimizer | None = None,
 ) -> Path:
-    folder, snapshot = (run.folder / kind / step_name(progress.step) for kind in (CHECKPOINTS, SNAPSHOTS))
+    """Save a snapshot, or with `optimizer` a checkpoint. Every rank must call this."""
+    snapshot, checkpoint = (run.folder / kind / step_name(progress.step) for kind in (SNAPSHOTS, CHECKPOINTS))
+    folder, index = checkpoint if optimizer else snapshot, len(progress.stage_ends) - 1
     partial = world.on_leader(lambda: begin_folder(folder))
-    if not world.on_leader(lambda: _share_weights(snapshot, partial)):
+    if not (optimizer and world.on_leader(lambda: _share_weights(snapshot, partial))):
         write_tensors(partial, "weights", changed_weights(model, progress.llm_step), world)
-    moments = {
-        f"{name}/{key}": tensor
-        for name, parameter in model.named_parameters()
-        for key, tensor in optimizer.state.get(parameter, {}).items()
-    }
-    write_tensors(partial, "optimizer", moments, world)
+    if optimizer:
+        moments = {
+            f"{name}/{key}": tensor
+            for name, parameter in model.named_parameters()
+            for key, tensor in optimizer.state.get(parameter, {}).items()
+        }
+        write_tensors(partial, "optimizer", moments, world)
 
-    def finish() -> None:
-        write_record(partial / _PROGRESS, dataclasses.asdict(progress))
-        _commit(folder, partial, model, progress, stage)
+    def commit() -> None:
+        if optimizer:
+            write_record(partial / _PROGRESS, dataclasses.asdict(progress))
+        record = {
+            "step": progress.step,
+            "stage": run.config.stages[index].kind,
+            "stage_index": index,
+            "llm_step": progress.llm_step,
+            "has_visual": bool(model.objectives),
+            "chat": progress.chat,
+            "files": {file.name: file.stat().st_size for file in sorted(partial.iterdir())},
+        }
+        write_record(partial / SNAPSHOT_RECORD, record)
+        commit_folder(folder)
         prune(run)
 
-    world.on_leader(finish)
+    world.on_leader(commit)
     return folder
 
 
@@ -172,17 +177,3 @@ def _share_weights(snapshot: Path, checkpoint: Path) -> bool:
         except OSError:
             shutil.copyfile(file, checkpoint / file.name)
     return snapshot.exists()
-
-
-def _commit(folder: Path, partial: Path, model: MapleModel, progress: Progress, stage: str) -> None:
-    record = {
-        "step": progress.step,
-        "stage": stage,
-        "stage_index": len(progress.stage_ends) - 1,
-        "llm_step": progress.llm_step,
-        "has_visual": bool(model.objectives),
-        "chat": progress.chat,
-        "files": {file.name: file.stat().st_size for file in sorted(partial.iterdir())},
-    }
-    write_record(partial / SNAPSHOT_RECORD, record)
-    commit_folder(folder)

@@ -21,9 +21,8 @@ _ALLOCATOR_SLACK = 1.1
 
 
 def _count(*modules: nn.Module) -> int:
-    return sum(
-        p.numel() for module in modules for name, p in module.named_parameters() if not is_adapter(f".{name}")
-    )
+    named = (pair for module in modules for pair in module.named_parameters())
+    return sum(parameter.numel() for name, parameter in named if not is_adapter(f".{name}"))
 
 
 @dataclass(frozen=True)

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import json
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from maple_core.atomic import write_atomically
 from maple_core.errors import MapleError, UsageError
+from maple_data.dataset import Page, open_dataset
 from maple_train.config import TrainConfig
-
-if TYPE_CHECKING:
-    from maple_data.dataset import Page
+from maple_train.data.pages import checksums_digest, held_out_pages, split_pages
 
 logger = logging.getLogger(__name__)
 
@@ -101,23 +99,18 @@ class Run:
 
     def held_out_pages(self, count: int) -> list[Page]:
         """Up to `count` pages that the run never trained on, spread over documents, in a fixed order."""
-        from maple_data.dataset import open_dataset
-        from maple_train.data.pages import checksums_digest, held_out_pages, split_pages
-
         datasets = [open_dataset(location) for location in self.page_locations]
         # The split of a dataset that has since grown need not be the one that the run used.
         digests = [checksums_digest(dataset.index.checksum) for dataset in datasets]
         if digests not in [content for content, _ in self.fingerprints.values()]:
             return []
         masks, _ = held_out_pages(datasets, self.config.validation.fraction)
-        orders = [
-            split_pages(dataset, held)[1][:count] for dataset, held in zip(datasets, masks, strict=True)
-        ]
-        turns = (
-            pair for pages in itertools.zip_longest(*orders) for pair in zip(datasets, pages, strict=True)
+        chosen = sorted(
+            (turn, source, int(page))
+            for source, held in enumerate(masks)
+            for turn, page in enumerate(split_pages(datasets[source], held)[1][:count])
         )
-        chosen = [(dataset, page) for dataset, page in turns if page is not None]
-        return [dataset[int(page)] for dataset, page in chosen[:count]]
+        return [datasets[source][page] for _, source, page in chosen[:count]]
 
 
 @dataclass(frozen=True)

@@ -45,16 +45,8 @@ def describe(plan: Plan, world: World) -> dict[str, Any]:
         "precision": str(world.dtype).removeprefix("torch."),
         "processes": world.size,
         "parameters": {"llm": sizes.llm, "adapters": sizes.adapters, "visual": sizes.visual},
-        "data_tokens": {
-            s.inputs.keys[name]: stream.tokens
-            for s in plan.stages
-            for name, stream in s.inputs.training.items()
-        },
-        "held_out_tokens": {
-            s.inputs.keys[name]: stream.tokens
-            for s in plan.stages
-            for name, stream in s.inputs.held_out.items()
-        },
+        "data_tokens": {s.key: s.tokens for each in plan.stages for s in each.inputs.training.values()},
+        "held_out_tokens": {s.key: s.tokens for each in plan.stages for s in each.inputs.held_out.values()},
         "steps": plan.stage_ends[-1],
         "tokens": sum(stage["tokens"] for stage in stages),
         "stages": stages,

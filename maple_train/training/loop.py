@@ -9,7 +9,7 @@ from typing import Any
 
 from maple_core.terminal import Meter
 from maple_train.data.feed import Step
-from maple_train.training.checkpoints import Progress, save_checkpoint, save_snapshot
+from maple_train.training.checkpoints import Progress, save
 from maple_train.training.costs import matmul_rate
 from maple_train.training.events import Callback, Event, EventKind, StopRequest
 from maple_train.training.folder import Run, open_run
@@ -49,7 +49,7 @@ def run_stage(stage: ActiveStage, run: Run, progress: Progress, observers: Obser
     observers.notify("stage", stage, progress.step, {})
     if progress.step == 0:
         _validate(stage, progress, observers)
-        save_snapshot(run, stage.model, progress, kind, world)
+        save(run, stage.model, progress, world)
 
     numbers = range(progress.step + 1, end + 1)
     with contextlib.closing(stage.feed.steps(stage.settings, numbers, progress.cursors)) as steps:
@@ -70,10 +70,10 @@ def run_stage(stage: ActiveStage, run: Run, progress: Progress, observers: Obser
             if suspect and number == end and not validated:
                 raise divergence("The stage's last loss or gradient is not finite")
             if snapshot and (not suspect or validated):
-                save_snapshot(run, stage.model, progress, kind, world)
+                save(run, stage.model, progress, world)
             if number == end or (not suspect and (stop or number % config.checkpoint.every == 0)):
                 observers.metrics.sync()
-                folder = save_checkpoint(run, stage.model, stage.optimizer, progress, kind, world)
+                folder = save(run, stage.model, progress, world, stage.optimizer)
                 if world.is_leader:
                     open_run(run.folder).updated(has_checkpointed=True)
                 observers.notify("checkpoint", stage, number, {}, folder)

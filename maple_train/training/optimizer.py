@@ -13,15 +13,11 @@ from maple_train.model.maple import MapleModel
 def peak_rates(config: TrainConfig, stage: Stage) -> dict[str, float]:
     """`lr` and `visual_lr`, each 0 if the stage does not train those weights."""
 
-    def first(*rates: float | None) -> float:
-        return next(rate for rate in rates if rate is not None)
-
     # Wider modules want smaller steps: 2e-3 at tiny's width, down to the paper's 1e-4 at MAR's base.
     by_width = min(max(2e-3 * (128 / config.model.mar.width) ** 1.7, 1e-4), 2e-3)
-    lr = first(stage.lr, config.optimizer.lr, 1e-4 if config.model.lora else 1e-5)
-    visual_lr = first(
-        stage.visual_lr, None if stage.trains_llm else stage.lr, config.optimizer.visual_lr, by_width
-    )
+    llm = stage.lr, config.optimizer.lr, 1e-4 if config.model.lora else 1e-5
+    visual = stage.visual_lr, None if stage.trains_llm else stage.lr, config.optimizer.visual_lr, by_width
+    lr, visual_lr = (next(rate for rate in rates if rate is not None) for rates in (llm, visual))
     return {"lr": lr * stage.trains_llm, "visual_lr": visual_lr * ("image" in stage.shares)}
 
 

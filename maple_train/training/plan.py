@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from maple_core.errors import MapleError, UsageError
-from maple_data.dataset import Dataset
 from maple_data.vae import Vae
 from maple_train.config import Stage, TrainConfig
 from maple_train.config_file import check_config
@@ -88,7 +87,7 @@ def make_plan(config: TrainConfig, pins: dict[str, str] | None = None) -> Plan:
         config, source.tokenizer(), llm.get_input_embeddings().num_embeddings, context, pins or {}
     )
     vae = space = None
-    for dataset in first_pages(config, data)[:1]:
+    for dataset in data.first_pages()[:1]:
         vae, space = dataset.vae, LatentSpace(dataset.manifest.vae.sha256, dataset.cell, dataset.channels)
     stages: list[StagePlan] = []
     for index, stage in enumerate(config.stages):
@@ -99,32 +98,14 @@ def make_plan(config: TrainConfig, pins: dict[str, str] | None = None) -> Plan:
         stages.append(StagePlan(inputs, objective, range(first, first + _steps(stage, config, inputs))))
     with torch.device("meta"):
         shapes = assemble(llm, config, 0, context, space, vae)
-    plan = Plan(
-        config,
-        given,
-        checkpoint,
-        progress,
-        start,
-        source,
-        data,
-        vae,
-        space,
-        context,
-        Sizes.of(shapes),
-        stages,
-    )
+    sizes = Sizes.of(shapes)
+    plan = Plan(config, given, checkpoint, progress, start, source, data, vae, space, context, sizes, stages)
     _check_objectives(plan, shapes)
     if checkpoint:
         check_data(checkpoint.run, data.fingerprints, plan.stage_ends, progress)
     if start:
         _check_start(plan, start, shapes)
     return plan
-
-
-def first_pages(config: TrainConfig, data: DataOpener) -> list[Dataset]:
-    """The datasets of the first stage that trains on pages."""
-    sources = [config.for_stage(index).data.pages for index in config.page_stages]
-    return [dataset for dataset, _ in data.datasets(sources[0])] if sources else []
 
 
 def _shapes(objective: Objective) -> dict[str, list[int]]:

@@ -1,7 +1,7 @@
 """Reading and writing Hugging Face model folders, with errors that say what to do."""
 
 import contextlib
-import os
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,8 @@ from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from maple_core.errors import MapleError, UsageError
+
+logger = logging.getLogger(__name__)
 
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 
@@ -63,6 +65,8 @@ class Pretrained:
             return AutoModelForCausalLM.from_config(config, trust_remote_code=self.trust_remote_code)
 
     def load(self, dtype: torch.dtype | str = "auto", attention: str | None = None) -> Any:
+        if not Path(self.name).is_dir():
+            logger.info("Loading %s. The first time, this downloads it.", self.name)
         with self._explaining_errors():
             llm, report = AutoModelForCausalLM.from_pretrained(
                 self.name,
@@ -85,7 +89,7 @@ class Pretrained:
     @contextlib.contextmanager
     def _explaining_errors(self) -> Iterator[None]:
         try:
-            with _no_progress_bars(keep=not os.path.isdir(self.name)):
+            with _no_progress_bars():
                 yield
         except (OSError, ValueError, SafetensorError) as error:
             if "trust_remote_code" in str(error) and not self.trust_remote_code:
@@ -115,13 +119,10 @@ def save_pretrained(llm: Any, tokenizer: Any, folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def _no_progress_bars(keep: bool = False) -> Iterator[None]:
-    """Downloads keep their bars. Those of local files would only break up the run's own."""
-    hide = transformers.logging.is_progress_bar_enabled() and not keep
-    if hide:
-        transformers.logging.disable_progress_bar()
-    try:
+def _no_progress_bars() -> Iterator[None]:
+    """transformers' own bars would break up the run's."""
+    with contextlib.ExitStack() as stack:
+        if transformers.logging.is_progress_bar_enabled():
+            transformers.logging.disable_progress_bar()
+            stack.callback(transformers.logging.enable_progress_bar)
         yield
-    finally:
-        if hide:
-            transformers.logging.enable_progress_bar()

@@ -4,7 +4,7 @@ import contextlib
 import gc
 import logging
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from maple_train.training.folder import INITIAL, MODEL, Run, open_run
 from maple_train.training.forecast import describe
 from maple_train.training.loop import Observers, run_stage
 from maple_train.training.metrics import MetricsLog, check_trackers, open_metrics
-from maple_train.training.plan import Plan, first_pages, make_plan
+from maple_train.training.plan import Plan, make_plan
 from maple_train.training.pretrained import save_pretrained
 from maple_train.training.stage import enter_stage
 from maple_train.training.world import World, join_world, local_world
@@ -74,7 +74,9 @@ def train(config: TrainConfig, callbacks: Sequence[Callback] = ()) -> Result:
     check_trackers(config.logging)
     with join_world(config.runtime) as world, contextlib.ExitStack() as stack:
         if not world.is_leader:
-            stack.enter_context(_quiet())
+            # Every rank would otherwise repeat what rank 0 says.
+            stack.callback(logging.disable, logging.root.manager.disable)
+            logging.disable(logging.WARNING)
         plan = _plan_together(config, world, stack)
         run = world.on_leader(lambda: _prepare_folder(plan, world))
         first, last = plan.progress.step, plan.stage_ends[-1]
@@ -112,20 +114,14 @@ def _plan_together(config: TrainConfig, world: World, stack: contextlib.ExitStac
     return plan
 
 
-@contextlib.contextmanager
-def _locked(output: Path) -> Iterator[None]:
+def _locked(output: Path) -> filelock.AcquireReturnProxy:
     output.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(output / ".lock")
     try:
-        lock.acquire(blocking=False)
+        return filelock.FileLock(output / ".lock").acquire(blocking=False)
     except filelock.Timeout:
         raise MapleError(
             f"Another process is already training in {output}. Stop it, or choose another `output`."
         ) from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _prepare_folder(plan: Plan, world: World) -> Run:
@@ -139,7 +135,7 @@ def _prepare_folder(plan: Plan, world: World) -> Run:
         id=earlier.id if earlier else uuid.uuid4().hex[:12],
         given=plan.given,
         context=plan.context,
-        page_locations=[dataset.location for dataset in first_pages(config, plan.data)],
+        page_locations=[dataset.location for dataset in plan.data.first_pages()],
         pins=plan.data.pins,
         fingerprints=plan.data.fingerprints,
         latent_space=vars(plan.space) if plan.space else None,
@@ -170,11 +166,11 @@ def _train_stages(
         torch.random.fork_rng([world.device] if world.device.type == "cuda" else []),
         contextlib.ExitStack() as stack,
     ):
-        observers = Observers(MetricsLog(), None, callbacks, stop)
+        metrics, meter = MetricsLog(), None
         if world.is_leader:
             metrics = stack.enter_context(open_metrics(run, progress.step + 1 if progress.step else 0))
             meter = stack.enter_context(progress_bar("Training", plan.stage_ends[-1], "steps", progress.step))
-            observers = Observers(metrics, meter, callbacks, stop)
+        observers = Observers(metrics, meter, callbacks, stop)
         for index, end in enumerate(plan.stage_ends):
             if end <= progress.step:
                 continue
@@ -192,15 +188,3 @@ def _train_stages(
             torch.cuda.empty_cache()
             if stop.agreed(world):
                 return
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Every rank would otherwise repeat what rank 0 says."""
-    package = logging.getLogger("maple_train")
-    level = package.level
-    package.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        package.setLevel(level)

@@ -3,10 +3,8 @@
 The files always hold whole tensors, so any number of ranks can read what any other number wrote.
 """
 
-import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -57,7 +55,11 @@ def write_tensors(folder: Path, stem: str, tensors: Mapping[str, Tensor], world:
 class StoredTensors:
     """The tensors of one stem, read one at a time."""
 
-    def __init__(self, files: Iterable[Any]) -> None:
+    def __init__(self, folder: Path, stem: str) -> None:
+        try:
+            files = [safe_open(path, "pt") for path in sorted(folder.glob(f"{stem}-*.safetensors"))]
+        except SafetensorError as error:
+            raise MapleError(f"{folder} is damaged ({error}). Delete it to use the one before.") from None
         self._file_of = {name: file for file in files for name in file.keys()}  # noqa: SIM118
 
     def __contains__(self, name: str) -> bool:
@@ -78,16 +80,3 @@ class StoredTensors:
         start = mesh.get_local_rank() * -(-len(tensor) // mesh.size())
         if len(rows):
             rows.copy_(self._file_of[name].get_slice(name)[start : start + len(rows)])
-
-
-@contextlib.contextmanager
-def open_tensors(folder: Path, stem: str) -> Iterator[StoredTensors]:
-    with contextlib.ExitStack() as stack:
-        try:
-            paths = sorted(folder.glob(f"{stem}-*.safetensors"))
-            stored = StoredTensors([stack.enter_context(safe_open(path, "pt")) for path in paths])
-        except SafetensorError as error:
-            raise MapleError(
-                f"{folder} is damaged ({error}). Delete it to go back to the one before."
-            ) from None
-        yield stored

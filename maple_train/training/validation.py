@@ -16,11 +16,11 @@ from maple_train.training.step import add_up, divergence, summed_losses, target_
 def validate(stage: ActiveStage, progress: Progress) -> dict[str, float]:
     """Every rank must call this. While the LLM is untrained, its text losses are kept as the base model's."""
     results: dict[str, float] = {}
-    for stream in stage.feed.inputs.held_out:
+    for stream, held_out in stage.feed.inputs.held_out.items():
         if stream == "image":
             results |= {f"val_loss_{name}": loss for name, loss in _mean_losses(stage, stream).items()}
             continue
-        key, name = stage.feed.inputs.keys[stream], "ce" if stream == "text" else stream
+        key, name = held_out.key, "ce" if stream == "text" else stream
         if progress.llm_step or key not in progress.base_losses:
             (loss,) = _mean_losses(stage, stream).values()
         else:

@@ -6,7 +6,7 @@ import pytest
 from maple_core.errors import MapleError, UsageError
 from maple_core.rows import Row
 from maple_train.data.chat import ensure_chat_template, stop_at_end_of_turn, tokenise_chat
-from maple_train.data.inputs import open_inputs
+from maple_train.data.inputs import DataOpener
 from tests.train import tiny
 
 CHATML = (
@@ -119,11 +119,16 @@ def test_rows_longer_than_a_sequence_are_counted_and_never_cut(make_config, tmp_
     config = make_config(
         data={"sft": tiny.save_rows(tmp_path / "rows.jsonl", rows)}, validation={"fraction": 0}
     )
-    (pool,) = open_inputs(config, tiny.make_tokenizer(), tiny.VOCABULARY, 100, {}).training["sft"].pools
+    (pool,) = (
+        DataOpener(config, tiny.make_tokenizer(), tiny.VOCABULARY, 100, {})
+        .open(0, tiny.make_objective())
+        .training["sft"]
+        .pools
+    )
     assert pool.document.tolist() == [0, 2]
     assert "1 of the 3 rows" in caplog.text
     only_sft = make_config(
         data={"sft": tmp_path / "rows.jsonl", "pages": []}, stages=[{"kind": "sft", "steps": 1}]
     )
     with pytest.raises(UsageError, match="3 of the 3 rows"):
-        open_inputs(only_sft, tiny.make_tokenizer(), tiny.VOCABULARY, 10, {})
+        DataOpener(only_sft, tiny.make_tokenizer(), tiny.VOCABULARY, 10, {}).open(0, None)

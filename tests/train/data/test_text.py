@@ -6,6 +6,7 @@ import io
 import json
 import lzma
 import os
+import types
 
 import numpy as np
 import pyarrow as pa
@@ -16,9 +17,9 @@ import zstandard
 from maple_core.errors import MapleError, UsageError
 from maple_data import open_dataset
 from maple_train.data import sources
-from maple_train.data.inputs import open_inputs
+from maple_train.data.inputs import DataOpener
 from maple_train.data.pages import pooled_statistics
-from maple_train.data.text import pack_text
+from maple_train.objectives.text import NextToken
 from tests.diffusers_models import save_tiny_vae
 from tests.stand_in_hub import stand_in_hub
 from tests.train import tiny
@@ -34,7 +35,9 @@ def opened(make_config):
         config = make_config(
             data=data, stages=[{"kind": kind, "steps": 1}], validation={"fraction": fraction}
         )
-        return open_inputs(config, TOKENIZER, tiny.VOCABULARY, limit, pins or {})
+        opener = DataOpener(config, TOKENIZER, tiny.VOCABULARY, limit, pins or {})
+        inputs = opener.open(0, tiny.make_objective() if config.uses("image") else None)
+        return types.SimpleNamespace(**vars(inputs), pins=opener.pins, datasets=opener.first_pages())
 
     return open_data
 
@@ -118,7 +121,9 @@ def test_a_long_file_is_read_in_pieces_and_each_token_is_a_target_once(opened, t
     book = "\n".join(tiny.sentence(seed) for seed in range(40))
     (tmp_path / "book.txt").write_text(book)
     (pool,) = opened(limit=50, text=tmp_path / "book.txt").training["text"].pools
-    batch = pack_text([(pool.corpus, span) for run in range(len(pool)) for span in pool.spans(run)])
+    batch = NextToken().lay_out(
+        [pool.load(span, None, (0, 1)) for run in range(len(pool)) for span in pool.spans(run)]
+    )
     ids = [*TOKENIZER(book)["input_ids"], TOKENIZER.eos_token_id]
     assert (batch.ids.tolist(), batch.labels.tolist()) == (ids[:-1], ids[1:])
     assert max(batch.sequences.lengths) == 50
