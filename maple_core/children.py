@@ -11,7 +11,6 @@ import math
 import os
 import pickle
 import pkgutil
-import queue
 import signal
 import subprocess
 import sys
@@ -193,16 +192,14 @@ class PythonChild(Child):
 @contextlib.contextmanager
 def child_pool(children: Sequence[PythonChild]) -> Iterator[Callable[..., Future[Any]]]:
     """Yield `submit(*arguments)`, which runs `call` on an idle child. Leaving cancels unfinished calls."""
-    idle = queue.LifoQueue[PythonChild]()  # Last in, first out: a child starts only if the others are busy.
-    for child in children:
-        idle.put(child)
+    idle = list(children)  # A stack, so that a child starts only if the others are busy.
 
     def call(*arguments: Any) -> Any:
-        child = idle.get()
+        child = idle.pop()  # There are no more threads than children.
         try:
             return child.call(*arguments)
         finally:
-            idle.put(child)
+            idle.append(child)
 
     threads = ThreadPoolExecutor(len(children))
     try:

@@ -32,7 +32,7 @@ def read_metadata(path: str) -> Metadata:
         for row in read_rows(path, _KEYS):
             key = row.column(*_KEYS)
             if key is None or row.get(key) is None:
-                raise UsageError(f"{row.where} names no file. Give it one of the columns {', '.join(_KEYS)}.")
+                raise row.error(f"names no file. Give it one of the columns {', '.join(_KEYS)}.")
             values = {
                 name: value for name, value in row.values.items() if name != key and value not in (None, "")
             }
@@ -43,9 +43,7 @@ def read_metadata(path: str) -> Metadata:
             values = {name: v.strip() if isinstance(v, str) else v for name, v in values.items()}
             values = json.loads(json.dumps(values, default=str))  # Parquet's dates become text.
             if table.setdefault(_normalised(str(row.values[key])), values) != values:
-                raise UsageError(
-                    f"{row.where} gives {row.values[key]} other values than an earlier row does."
-                )
+                raise row.error(f"gives {row.values[key]} other values than an earlier row does.")
         if not table:
             raise UsageError(f"{path} has no rows.")
     except MapleError as error:

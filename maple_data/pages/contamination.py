@@ -14,7 +14,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from html.entities import name2codepoint
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,14 +29,11 @@ _COMMON_PHRASE_COUNT = 3  # A phrase that occurs this often among the questions 
 _SLACK = 24  # Characters by which the text on a page may be displaced.
 FORMAT_VERSION = 1
 
-_GREEK = (
-    "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi omicron pi rho final sigma tau "
-    "upsilon phi chi psi omega"
-)
 _FUNCTIONS = (
     "sin cos tan cot sec csc sinh cosh tanh arcsin arccos arctan log ln lg exp lim max min det gcd deg"
 )
-_PRINTED_AS = {name: chr(ord("α") + i) for i, name in enumerate(_GREEK.split()) if name != "final"}
+# HTML names the Greek letters as TeX does, but for the final sigma.
+_PRINTED_AS = {name: chr(c) for name, c in name2codepoint.items() if "α" <= chr(c) <= "ω" and chr(c) != "ς"}
 _PRINTED_AS |= {f"var{name}": letter for name, letter in _PRINTED_AS.items()}
 _PRINTED_AS |= {name: name for name in [*_FUNCTIONS.split(), "dim", "ker", "arg", "sup", "inf", "mod", "lcm"]}
 _PRINTED_AS |= {"pmod": "mod", "bmod": "mod", "ell": "l"}
@@ -71,21 +68,37 @@ def _hashes(text: str) -> NDArray[np.uint32]:
     return hashes
 
 
-@dataclass(frozen=True, eq=False)
 class Questions:
     """An index of benchmark questions, to match pages against. `load_questions` makes one."""
 
-    digest: str
-    """A hash of the questions checked, whatever their files are called and in whatever order."""
-    too_short: int
-    """Questions that are not checked, as they would match pages by chance."""
-    _text: str  # The normalised questions, each followed by a line break.
-    _starts: NDArray[np.int64]  # [questions + 1], into _text.
-    _places: tuple[str, ...]
-    _min_seeds: NDArray[np.uint8]  # [questions], how many seeds must line up before a comparison.
-    _seeds: NDArray[np.uint32]  # Sorted hashes.
-    _positions: NDArray[np.uint32]  # Of each seed, in _text.
-    _prefilter: NDArray[np.uint8]  # A bit for each value of a hash's top 24 bits, set if a seed has it.
+    def __init__(self, places: dict[str, str], too_short: int) -> None:
+        """`places` gives the `file:line` of each normalised question."""
+        self._places = tuple(places.values())
+        self._text = "".join(f"{question}\n" for question in places)
+        self._starts = np.cumsum([0, *(len(question) + 1 for question in places)])  # In _text.
+        self.digest = hashlib.sha256(self._text.encode()).hexdigest()
+        """A hash of the questions checked, whatever their files are called and in whatever order."""
+        self.too_short = too_short
+        """Questions that are not checked, as they would match pages by chance."""
+        hashes = _hashes(self._text)
+        _, inverse, counts = np.unique(hashes, return_inverse=True, return_counts=True)
+        frequency = counts[inverse]
+        chosen = []
+        for start, question in zip(self._starts.tolist(), places, strict=False):
+            # Any overlap with a long question covers four whole segments, and so four seeds.
+            segment = 8 if len(question) >= 2 * MIN_OVERLAP else 4 if len(question) >= 32 else 1
+            count = len(question) - _SEED_LENGTH + 1
+            padded = np.full(-(-count // segment) * segment, len(self._text))
+            padded[:count] = frequency[start : start + count]
+            chosen.append(start + np.arange(0, len(padded), segment) + padded.reshape(-1, segment).argmin(1))
+        # For each question, how many seeds must line up before a comparison.
+        self._min_seeds = np.array([min(4, 1 + len(seeds) // 6) for seeds in chosen], np.uint8)
+        positions = np.concatenate(chosen)
+        self._positions = positions[np.argsort(hashes[positions], kind="stable")].astype(np.uint32)
+        self._seeds = hashes[self._positions]  # Sorted.
+        prefilter = np.zeros(2**24, bool)  # Marks the top 24 bits of each seed's hash.
+        prefilter[self._seeds >> 8] = True
+        self._prefilter = np.packbits(prefilter, bitorder="little")
 
     def __len__(self) -> int:
         """The distinct questions that are checked."""
@@ -106,7 +119,7 @@ class Questions:
                 raise MapleError(
                     "A newer release stored this dataset's benchmark questions. Upgrade to use it."
                 )
-            return _index(stored["places"], stored["too_short"])
+            return Questions(stored["places"], stored["too_short"])
         except (ValueError, KeyError, TypeError):
             raise MapleError(
                 "The stored benchmark questions are damaged. Give --decontaminate again."
@@ -192,43 +205,10 @@ def load_questions(paths: Sequence[str]) -> Questions:
         raise UsageError(
             f"--decontaminate: no question in {', '.join(map(str, paths))} is long enough to check."
         )
-    return _index(dict(sorted(places.items())), too_short)
+    return Questions(dict(sorted(places.items())), too_short)
 
 
 def _is_specific(question: str, normalised: str) -> bool:
     """Whether a question is too long to match by chance. One with a number or CJK needs fewer characters."""
     has_number, has_formula = re.search(r"\d|[\u2e80-\ud7af]", normalised), re.search(r"[$\\]", question)
     return len(normalised) >= (10 if has_number else 20 if has_formula else 32)
-
-
-def _index(places: dict[str, str], too_short: int) -> Questions:
-    text = "".join(f"{question}\n" for question in places)
-    starts = np.cumsum([0, *(len(question) + 1 for question in places)])
-    hashes = _hashes(text)
-    _, inverse, counts = np.unique(hashes, return_inverse=True, return_counts=True)
-    frequency = counts[inverse]
-    chosen, min_seeds = [], []
-    for start, question in zip(starts.tolist(), places, strict=False):
-        # Any overlap with a long question covers four whole segments, and so four seeds.
-        segment = 8 if len(question) >= 2 * MIN_OVERLAP else 4 if len(question) >= 32 else 1
-        count = len(question) - _SEED_LENGTH + 1
-        padded = np.full(-(-count // segment) * segment, len(text))
-        padded[:count] = frequency[start : start + count]
-        rarest = padded.reshape(-1, segment).argmin(1)
-        chosen.append(start + np.arange(0, len(padded), segment) + rarest)
-        min_seeds.append(min(4, 1 + len(rarest) // 6))
-    positions = np.concatenate(chosen)
-    positions = positions[np.argsort(hashes[positions], kind="stable")].astype(np.uint32)
-    prefilter = np.zeros(2**24, bool)
-    prefilter[hashes[positions] >> 8] = True
-    return Questions(
-        hashlib.sha256(text.encode()).hexdigest(),
-        too_short,
-        text,
-        starts,
-        tuple(places.values()),
-        np.array(min_seeds, np.uint8),
-        hashes[positions],
-        positions,
-        np.packbits(prefilter, bitorder="little"),
-    )

@@ -13,7 +13,14 @@ def read_questions(paths: Sequence[str]) -> Iterator[tuple[str, str]]:
     """Each question's `file:line` and text. The folder is left out, since a ledger may be published."""
     for path in paths:
         for file in _files(str(path)):
-            yield from _read(file)
+            if content_suffix(file) == ".txt":
+                entries = [(number, line) for number, line in enumerate(read_lines(file), 1) if line.strip()]
+            else:
+                entries = [(row.line, text) for row in read_rows(file) for text in _questions(row)]
+            if not entries:
+                raise MapleError(f"{file} holds no question.")
+            name = os.path.basename(file.partition("?")[0] if is_url(file) else file)
+            yield from ((f"{name}:{line}", text) for line, text in entries)
 
 
 def _files(path: str) -> list[str]:
@@ -29,17 +36,6 @@ def _files(path: str) -> list[str]:
             f"{path} holds no {', '.join(TABLE_SUFFIXES)} file." if is_folder else f"{path} does not exist."
         )
     return sorted(file.path for file in listing.files)
-
-
-def _read(file: str) -> Iterator[tuple[str, str]]:
-    if content_suffix(file) == ".txt":
-        entries = [(number, line) for number, line in enumerate(read_lines(file), 1) if line.strip()]
-    else:
-        entries = [(row.line, text) for row in read_rows(file) for text in _questions(row)]
-    if not entries:
-        raise MapleError(f"{file} holds no question.")
-    name = os.path.basename(file.partition("?")[0] if "://" in file else file)
-    return ((f"{name}:{line}", text) for line, text in entries)
 
 
 def _questions(row: Row) -> list[str]:

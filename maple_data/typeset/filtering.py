@@ -2,20 +2,17 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
 
 from maple_data.typeset import formulas, tex
 from maple_data.typeset.latex import GAP
 from maple_data.typeset.losses import Losses
 from maple_data.typeset.mathml import characters
+from maple_data.typeset.page import PageCompiler
 from maple_data.typeset.pandoc import Pandoc
 from maple_data.typeset.tree import Node, walk
 
-FindMissing = Callable[[Iterable[str]], set[str]]
-"""Returns those of the given characters that no font has."""
 
-
-def filter_tree(blocks: list[Node], pandoc: Pandoc, missing: FindMissing, losses: Losses) -> list[Node]:
+def filter_tree(blocks: list[Node], pandoc: Pandoc, compiler: PageCompiler, losses: Losses) -> list[Node]:
     """`blocks` with nothing left in them that the page cannot show."""
     maths = [item for item in walk(blocks) if not isinstance(item, str) and item["t"] == "math"]
     for item in maths:
@@ -26,7 +23,8 @@ def filter_tree(blocks: list[Node], pandoc: Pandoc, missing: FindMissing, losses
         c for item in walk(blocks) if isinstance(item, str) for c in unicodedata.normalize("NFC", item)
     }
     printed.update(c for formula in converted.values() if formula.layout for c in characters(formula.layout))
-    absent = missing(printed)
+    absent = compiler.missing(printed)
+    replacements = {ord(c): " " if c.isspace() else "" for c in absent}
 
     def filter_formula(item: Node) -> Node:
         if not item["tex"]:
@@ -41,12 +39,9 @@ def filter_tree(blocks: list[Node], pandoc: Pandoc, missing: FindMissing, losses
 
     def filter_text(text: str) -> str:
         text = unicodedata.normalize("NFC", text)
-        if absent.isdisjoint(text):
-            return text
-        for character in text:
-            if character in absent:
-                losses.add("glyph", f"U+{ord(character):04X}")
-        return "".join(" " if c.isspace() and c in absent else "" if c in absent else c for c in text)
+        for character in filter(absent.__contains__, text):
+            losses.add("glyph", f"U+{ord(character):04X}")
+        return text.translate(replacements)
 
     def filtered(nodes: list[Node], trim: bool) -> list[Node]:
         result: list[Node] = []
@@ -79,7 +74,6 @@ def _append(nodes: list[Node], item: Node) -> None:
 
 def _strip_ends(inlines: list[Node]) -> list[Node]:
     """Without line breaks and stray spaces at either end. Two or more leading spaces are an indent."""
-    inlines = list(inlines)
     for end, stray in ((0, r"^ (?! )|^\s+$"), (-1, r"\s+$")):
         while inlines:
             if isinstance(inlines[end], str):

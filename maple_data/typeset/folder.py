@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from maple_core.atomic import partial_path, sync, write_atomically
+from maple_core.atomic import atomic_file, write_atomically
 from maple_core.errors import MapleError, UsageError
 from maple_data.typeset.report import DocumentResult, Report
 from maple_data.typeset.sources import SourceDocument
@@ -110,8 +110,7 @@ def open_folder(out: Path) -> Iterator[OutputFolder]:
         raise UsageError(f"{out} holds something that typeset did not write. Choose a new or empty --out.")
     out.mkdir(parents=True, exist_ok=True)
     report = Report(out / "pdfs", out / "text.jsonl", out / "ledger.jsonl")
-    outputs = [report.ledger, out / "report.json", report.text]
-    partials = [partial_path(path) for path in outputs]
+    outputs = [report.text, out / "report.json", report.ledger]
     try:
         with contextlib.closing(sqlite3.connect(out / _JOURNAL, timeout=0, isolation_level=None)) as journal:
             # The lock lasts until the process ends, however it ends.
@@ -122,11 +121,12 @@ def open_folder(out: Path) -> Iterator[OutputFolder]:
                 raise MapleError(f"A newer release wrote {out}. Upgrade, or choose another --out.")
             journal.executescript(_SCHEMA)
             report.pdfs.mkdir(exist_ok=True)
-            for path in reversed(outputs):
+            for path in outputs:
                 path.unlink(missing_ok=True)
             with contextlib.ExitStack() as stack:
+                partials = [stack.enter_context(atomic_file(path)) for path in outputs]
                 # A file name's undecodable bytes become JSON escapes.
-                ledger, summary, text = (
+                text, summary, ledger = (
                     stack.enter_context(path.open("w", encoding="utf-8", errors="backslashreplace"))
                     for path in partials
                 )
@@ -134,9 +134,6 @@ def open_folder(out: Path) -> Iterator[OutputFolder]:
                 yield folder
                 folder.remove_unused()
                 json.dump({"format_version": FORMAT_VERSION} | report.as_dict(), summary, indent=2)
-            for partial, path in zip(partials, outputs, strict=True):
-                sync(partial)
-                partial.replace(path)
     except sqlite3.DatabaseError as error:
         if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
             raise MapleError(

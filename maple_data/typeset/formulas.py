@@ -5,12 +5,12 @@ Pandoc's own typst output is not used. It is code, it names symbols that typst r
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from maple_data.typeset import tex
 from maple_data.typeset.latex_source import SWITCHES
-from maple_data.typeset.mathml import Layout, LayoutError, from_mathml
+from maple_data.typeset.mathml import Layout, from_mathml
 from maple_data.typeset.pandoc import Pandoc
 
 # Pandoc's closest equivalents of standard commands that it lacks. The text keeps the author's spelling.
@@ -46,16 +46,15 @@ _SWITCHES = {"rm": "mathrm", "bf": "mathbf", "it": "mathit", "cal": "mathcal", "
 _ENVIRONMENTS = {"dcases": "cases", "tabular": "array", "subarray": "array", "displaymath": "equation"}
 _ARROWS = {"mapsto", "hookrightarrow", "Rightarrow", "Leftarrow", "leftrightarrow", "twoheadrightarrow"}
 _NESTED_FORMULA = r"(?<!\\)(\$.*?(?<!\\)\$)"
-_ROUNDS = 2  # As written, then with undefined macros spelled out.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Formula:
     tex: str
     """What the text shows."""
-    layout: Layout | None
+    layout: Layout | None = None
     """What the page shows, or None if it cannot be typeset."""
-    undefined: tuple[str, ...] = ()
+    undefined: Sequence[str] = ()
 
 
 def clean(source: str) -> str:
@@ -69,40 +68,32 @@ def clean(source: str) -> str:
     return re.sub(r"(?<!\\)((?:\\\\)*)\\$", r"\1", " ".join(source.split())).strip()
 
 
-def convert(pandoc: Pandoc, formulas: Iterable[tuple[str, bool]]) -> dict[tuple[str, bool], Formula]:
+def convert(pandoc: Pandoc, formulas: Sequence[tuple[str, bool]]) -> dict[tuple[str, bool], Formula]:
     """Convert each (cleaned TeX, is it displayed).
 
     A macro that nothing defines is shown as its name, `\\Hom{A}{B}` as Hom(A, B), in the text as well.
     """
-    done: dict[tuple[str, bool], Formula] = {}
-    pending = {key: Formula(key[0], None) for key in formulas}
-    undefined: set[str] = set()
-    for _ in range(_ROUNDS):
-        if not pending:
-            break
-        results = pandoc.mathml([(_for_pandoc(f.tex), display) for (_, display), f in pending.items()])
-        failed = {}
-        for (key, formula), result in zip(pending.items(), results, strict=True):
-            if isinstance(result, str):
-                try:
-                    done[key] = Formula(formula.tex, from_mathml(result), formula.undefined)
-                except LayoutError:
-                    done[key] = formula
-            else:
-                failed[key] = formula
-        undefined |= _undefined(pandoc, {n for f in failed.values() for n in _names(f.tex)} - undefined)
-        pending = {}
-        for key, formula in failed.items():
-            names = tuple(sorted(undefined.intersection(_names(formula.tex))))
-            if names:
-                pending[key] = Formula(_spell_out(formula.tex, "|".join(names)), None, names)
-            else:
-                done[key] = formula
-    return done | pending
+    converted = {key: Formula(key[0]) for key in formulas}
+    failed = _lay_out(pandoc, converted)
+    undefined = _undefined(pandoc, {name for source, _ in failed for name in _names(source)})
+    spelled = {}
+    for source, display in failed:
+        if names := sorted(undefined & _names(source)):
+            spelled[source, display] = Formula(_spell_out(source, "|".join(names)), undefined=names)
+    _lay_out(pandoc, spelled)
+    return converted | spelled
 
 
-def _names(source: str) -> list[str]:
-    return [name for name in re.findall(r"\\([a-zA-Z]+|.)", source) if name.isalpha() and name.isascii()]
+def _lay_out(pandoc: Pandoc, formulas: dict[tuple[str, bool], Formula]) -> list[tuple[str, bool]]:
+    """Set each formula's layout, and return the keys of those that pandoc cannot parse."""
+    results = pandoc.mathml([(_for_pandoc(f.tex), display) for (_, display), f in formulas.items()])
+    for formula, mathml in zip(formulas.values(), results, strict=True):
+        formula.layout = from_mathml(mathml) if mathml else None
+    return [key for key, mathml in zip(formulas, results, strict=True) if not mathml]
+
+
+def _names(source: str) -> set[str]:
+    return {name for name in re.findall(r"\\([a-zA-Z]+|.)", source) if name.isalpha() and name.isascii()}
 
 
 def _undefined(pandoc: Pandoc, names: set[str]) -> set[str]:
@@ -111,10 +102,8 @@ def _undefined(pandoc: Pandoc, names: set[str]) -> set[str]:
         r"begin|end|left|right|middle|[bB]igg?[lrm]?|(no)?limits|not|hline|over|atop|hspace|multicolumn"
     )
     asked = sorted(name for name in names if not re.fullmatch(structural, name))
-    results = (
-        pandoc.mathml([(_for_pandoc(f"{{x\\{name}{{a}}{{b}}}}"), False) for name in asked]) if asked else []
-    )
-    return {name for name, result in zip(asked, results, strict=True) if not isinstance(result, str)}
+    results = pandoc.mathml([(_for_pandoc(f"{{x\\{name}{{a}}{{b}}}}"), False) for name in asked])
+    return {name for name, mathml in zip(asked, results, strict=True) if not mathml}
 
 
 def _spell_out(source: str, names: str) -> str:

@@ -86,7 +86,7 @@ class LatexReader:
             return self.read(f"\\{heading[1]}{{{last}}}{rest}")
         if last and _BOXES.fullmatch(name):
             return self.read(last + rest)
-        if not call.options and isinstance(self._pandoc.mathml([(source, False)])[0], str):
+        if not call.options and self._pandoc.mathml([(source, False)])[0]:
             return [{"t": "Para", "c": [{"t": "Math", "c": [{"t": "InlineMath"}, source]}]}]
         self._losses.add("undefined_macro", f"\\{name}")
         words = " ".join(f"{{{group}}}" for group in (*call.options, *call.arguments) if group.strip())

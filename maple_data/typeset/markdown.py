@@ -66,7 +66,8 @@ def _rewrite_span(match: re.Match[str]) -> tuple[str, int]:
     if match["literal"]:
         return match[0].translate(_HIDE), match.end()
     if match["display"]:
-        return "$$" + re.sub(r"\n\s*", " ", _no_comments(match["display"])) + "$$", match.end()
+        without_comments = re.sub(r"(?<!\\)%.*\n", "\n", match["display"])
+        return "$$" + re.sub(r"\n\s*", " ", without_comments) + "$$", match.end()
     if match["fence"]:  # Pandoc reads no fence whose first line it does not understand.
         return match["fence"] + match[0][match[0].index("\n") :], match.end()
     if inline := match["inline"]:
@@ -89,10 +90,6 @@ def _is_price(between: str, after: str) -> bool:
         return True
     loose = between != between.strip() and (plain[0].isdigit() or not re.search(r"[\\^_]", plain))
     return not between.strip() or (loose and bool(re.search(r"[a-zA-Z]{3}|^[\d,.]+\s+[a-z]{2}", plain)))
-
-
-def _no_comments(formula: str) -> str:
-    return re.sub(r"(?<!\\)%.*\n", "\n", formula)
 
 
 def read_plain(source: str) -> list[Element]:

@@ -33,16 +33,13 @@ _SCRIPTS = {
 _PLAIN = {"msqrt": "sqrt", "mphantom": "phantom"}
 
 
-class LayoutError(Exception):
-    """The formula holds something that the page cannot show."""
-
-
-def from_mathml(source: str) -> Layout:
+def from_mathml(source: str) -> Layout | None:
+    """None if the formula holds something that the page cannot show."""
     try:
         root = ElementTree.fromstring(source.replace(' xmlns="http://www.w3.org/1998/Math/MathML"', ""))
-    except ElementTree.ParseError as error:
-        raise LayoutError(str(error)) from None
-    return _layout(root[0][0], 0)  # <math><semantics>formula, annotation
+        return _layout(root[0][0], 0)  # <math><semantics>formula, annotation
+    except (ElementTree.ParseError, ValueError):
+        return None
 
 
 def characters(layout: Layout) -> Iterator[str]:
@@ -54,7 +51,7 @@ def characters(layout: Layout) -> Iterator[str]:
 
 def _layout(element: ElementTree.Element, depth: int) -> Layout:
     if depth > _MAX_DEPTH:
-        raise LayoutError("nested too deeply")
+        raise ValueError("nested too deeply")
     tag = element.tag
     if tag in ("mi", "mn", "mo", "mtext", "ms"):
         return _token(element)
@@ -85,7 +82,7 @@ def _layout(element: ElementTree.Element, depth: int) -> Layout:
         return {"t": _PLAIN[tag], "c": [row]}
     if tag in ("mrow", "mtd", "mstyle", "mpadded"):
         return row
-    raise LayoutError(f"<{tag}>")
+    raise ValueError(f"<{tag}> is not supported")
 
 
 def _token(element: ElementTree.Element) -> Layout:

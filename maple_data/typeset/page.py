@@ -4,7 +4,7 @@ import io
 import json
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import pymupdf
@@ -40,29 +40,24 @@ class PageCompiler:
             package_path=root,
             package_cache_path=root,
         )
-        self._has_glyph = dict.fromkeys([*map(chr, range(32, 127)), "\n"], True)
+        self._checked, self._missing = {*map(chr, range(32, 127)), "\n"}, set[str]()
 
-    def missing(self, text: Iterable[str]) -> set[str]:
+    def missing(self, wanted: set[str]) -> set[str]:
         """The characters that no font has. Typst would print each as an empty box, without a warning."""
-        wanted = set(text)
-        new = sorted(wanted.difference(self._has_glyph))
-        self._has_glyph |= {c: False for c in new if unicodedata.category(c) in ("Cc", "Cs", "Co", "Cn")}
-        self._probe([c for c in new if c not in self._has_glyph])
-        return {c for c in wanted if not self._has_glyph[c]}
+        if new := wanted - self._checked:
+            self._missing |= {c for c in new if unicodedata.category(c) in ("Cc", "Cs", "Co", "Cn")}
+            self._missing |= self._probe(sorted(new - self._missing))
+            self._checked |= new
+        return wanted & self._missing
 
-    def _probe(self, batch: list[str]) -> None:
-        """Find the characters without a glyph by compiling them, and bisecting if any is missing."""
-        if not batch:
-            return
-        with pymupdf.open(stream=self._compile([{"t": "para", "c": [" ".join(batch)]}])) as pdf:
-            found = not any(
-                glyph[1] == 0 for page in pdf for s in page.get_texttrace() for glyph in s["chars"]
-            )
-        if found or len(batch) == 1:
-            self._has_glyph |= dict.fromkeys(batch, found)
-        else:
-            self._probe(batch[: len(batch) // 2])
-            self._probe(batch[len(batch) // 2 :])
+    def _probe(self, batch: list[str]) -> set[str]:
+        """Find the characters without a glyph by compiling them, and bisecting if that fails."""
+        try:
+            self.pdf([{"t": "para", "c": [" ".join(batch)]}])
+        except PageError:
+            half = len(batch) // 2
+            return self._probe(batch[:half]) | self._probe(batch[half:]) if half else set(batch)
+        return set()
 
     def pdf(self, blocks: list[Node]) -> tuple[bytes, int]:
         """The PDF and its page count. The same tree gives the same bytes."""

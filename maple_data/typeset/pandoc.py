@@ -36,15 +36,11 @@ class Pandoc:
         refused = sum(entry["type"] == "CouldNotLoadIncludeFile" for entry in reply["log"] or ())
         return reply["answer"]["blocks"], refused
 
-    def mathml(self, formulas: Sequence[tuple[str, bool]]) -> list[str | ParseError]:
-        """For each (TeX, is it displayed), a `<math>` element or the reason that there is none."""
-        reply = self._request(formulas=formulas)
-        reasons = {entry.get("contents"): entry.get("message", "") for entry in reply["log"] or ()}
-        paragraphs = re.findall(r"<p>(.*?)</p>", reply["answer"]["html"], re.DOTALL)
-        return [
-            html if html.startswith("<math") else ParseError(reasons.get(tex, ""))
-            for (tex, _), html in zip(formulas, paragraphs, strict=True)
-        ]
+    def mathml(self, formulas: Sequence[tuple[str, bool]]) -> list[str | None]:
+        """For each (TeX, is it displayed), a `<math>` element, or None if pandoc cannot parse it."""
+        html = self._request(formulas=formulas)["answer"]["html"] if formulas else ""
+        paragraphs = re.findall(r"<p>(.*?)</p>", html, re.DOTALL)
+        return [paragraph if paragraph.startswith("<math") else None for paragraph in paragraphs]
 
     def close(self) -> None:
         self._child.close()

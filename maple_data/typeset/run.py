@@ -20,6 +20,7 @@ from maple_data.typeset.report import DocumentResult, Report
 from maple_data.typeset.sources import SYNTAXES, SourceDocument, find_files, read_documents
 
 _Job = Future[tuple[DocumentResult, bytes]]
+_WORKER = "maple_data.typeset.worker:start"
 _QUEUED_PER_WORKER = 16
 _QUEUED_CHARACTERS = 50_000_000
 
@@ -55,11 +56,11 @@ def typeset(
     files = find_files([inputs] if isinstance(inputs, str | Path) else inputs, out, syntax)
     definitions = read_text(preamble) if preamble else ""
     version, workers = _toolchain_hash(definitions), workers or _cores()
-    documents = read_documents(files, syntax, fields)
+    documents, limits = read_documents(files, syntax, fields), Limits(timeout)
     with (
         open_folder(out) as folder,
         tempfile.TemporaryDirectory(prefix="maple-typeset-") as scratch,
-        child_pool([_worker(Path(scratch), timeout) for _ in range(workers)]) as submit,
+        child_pool([PythonChild(_WORKER, scratch, timeout, limits=limits) for _ in range(workers)]) as submit,
         progress("Typesetting", None, "documents") as meter,
     ):
         waiting: deque[tuple[SourceDocument, str, _Job | None]] = deque()
@@ -93,10 +94,6 @@ def typeset(
         while waiting:
             record_oldest()
     return folder.report
-
-
-def _worker(scratch: Path, timeout: float) -> PythonChild:
-    return PythonChild("maple_data.typeset.worker:start", scratch, timeout, limits=Limits(timeout))
 
 
 def _wait_for(job: _Job, document: SourceDocument) -> tuple[DocumentResult, bytes]:

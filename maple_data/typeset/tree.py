@@ -74,8 +74,6 @@ class TreeBuilder:
             for term, bodies in c:
                 blocks += [node("para", self._inlines(term)), *self._blocks(chain.from_iterable(bodies))]
             return blocks
-        if kind == "LineBlock":
-            return [node("para", self._inlines(line)) for line in c]
         if kind == "Table":
             return self._blocks(c[1][1]) + self._table(c)
         if kind == "Figure":

@@ -23,7 +23,7 @@ def typeset_document(
     pandoc: Pandoc, compiler: PageCompiler, source: str, syntax: str, preamble: str
 ) -> tuple[DocumentResult, bytes]:
     """The result and the PDF. A document that fails has a reason, and neither text nor pages."""
-    losses = Losses()
+    losses, reason = Losses(), None
     source = _without_invalid_characters(source, losses)
     prepared = prepare(source if syntax == "latex" else "", preamble)
     content = {"latex": prepared.content, "markdown": markdown.content(source), "text": source}[syntax]
@@ -41,9 +41,7 @@ def typeset_document(
             elements = markdown.read_markdown(pandoc, source, latex.definitions_for(source))
         else:
             elements = markdown.read_plain(source)
-        blocks = filter_tree(
-            TreeBuilder(read_raw, losses).document(elements), pandoc, compiler.missing, losses
-        )
+        blocks = filter_tree(TreeBuilder(read_raw, losses).document(elements), pandoc, compiler, losses)
         text = write_text(blocks)
         if not text.replace("[…]", "").strip():
             raise PageError("nothing in it can be typeset" if source.strip() else "it is empty")
@@ -51,12 +49,9 @@ def typeset_document(
     except (ParseError, PageError, ChildError, RecursionError) as error:
         prefix = {ParseError: "pandoc could not parse it: ", ChildError: "pandoc "}.get(type(error), "")
         reason = "it is nested too deeply" if isinstance(error, RecursionError) else f"{prefix}{error}"
-        total = kept_characters(content, "")[1]
-        return DocumentResult(
-            reason=reason, characters=total, losses=losses.counts, examples=losses.examples
-        ), b""
+        text, pdf, pages = "", b"", 0
     kept, total = kept_characters(content, text)
-    return DocumentResult(text, pages, None, total, kept, losses.counts, losses.examples), pdf
+    return DocumentResult(text, pages, reason, total, kept, losses.counts, losses.examples), pdf
 
 
 def _without_invalid_characters(source: str, losses: Losses) -> str:
@@ -69,6 +64,6 @@ def _without_invalid_characters(source: str, losses: Losses) -> str:
     return re.sub("[\0\ud800-\udfff\ufdd0-\ufdef]", drop, re.sub("\r\n?|[\x85\u2028\u2029]", "\n", source))
 
 
-def start(scratch: Path, seconds: float) -> Callable[[str, str, str], tuple[DocumentResult, bytes]]:
+def start(scratch: str, seconds: float) -> Callable[[str, str, str], tuple[DocumentResult, bytes]]:
     """`typeset_document`, with this process's own pandoc and compiler."""
-    return functools.partial(typeset_document, Pandoc(seconds), PageCompiler(scratch / str(os.getpid())))
+    return functools.partial(typeset_document, Pandoc(seconds), PageCompiler(Path(scratch, str(os.getpid()))))
