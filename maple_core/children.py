@@ -102,7 +102,7 @@ class Child:
 
     def request(self, message: bytes) -> bytes:
         """Send a message and return the reply. Raises ChildError."""
-        self._prepare()
+        self.start()
         used, self._used = self._used, True
         try:
             return self._exchange(message, self._limits)
@@ -110,9 +110,6 @@ class Child:
             if error.reason == "memory" and used:  # Earlier requests may have left the memory behind.
                 return self.request(message)
             raise
-
-    def _prepare(self) -> None:
-        self.start()
 
     def _exchange(self, message: bytes, limits: Limits) -> bytes:
         try:
@@ -176,17 +173,19 @@ class PythonChild(Child):
         """Return `handler(*arguments)`. Raises ChildError, or ChildStartError."""
         return pickle.loads(self.request(pickle.dumps(arguments)))
 
-    def _prepare(self) -> None:
+    def request(self, message: bytes) -> bytes:
         self.start()
-        if self._used:
-            return
         try:
-            self._exchange(pickle.dumps(self._arguments), Limits())
+            if not self._used:
+                self._exchange(pickle.dumps(self._arguments), Limits())
         except ChildError as error:
+            if error.reason == "cancelled":
+                raise
             raise ChildStartError(
                 f"The child process for {self._factory} {error} as it started. Any error of its own is "
                 "above. Check that maple-pretrain and its extras are installed on every machine."
             ) from None
+        return super().request(message)
 
 
 @contextlib.contextmanager

@@ -170,7 +170,7 @@ def _search(
             relative = path[len(root) :].strip("/")
             matched = bool(parts and not folders_only and pattern.match(relative))
             folders = itertools.accumulate(relative.split("/")[:-1], posixpath.join)
-            if matched or parts in ([], ["**"]) or any(map(pattern.match, folders)):
+            if matched or error or parts in ([], ["**"]) or any(map(pattern.match, folders)):
                 yield path, matched, error
 
 

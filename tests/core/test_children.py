@@ -91,3 +91,10 @@ def test_no_child_or_grandchild_outlives_its_parent(number):
         finally:
             parent.send_signal(number)
     wait_for(lambda: not any(map(is_running, family)), 30)
+
+
+def test_cancelling_a_child_as_it_starts_is_no_fault_of_the_installation():
+    with contextlib.closing(PythonChild("time:sleep", 600, limits=Limits())) as child:
+        child.cancelled.set()
+        with pytest.raises(ChildError, match="was cancelled"):
+            child.call()

@@ -61,3 +61,19 @@ def test_unwanted_files_are_reported_for_folders_and_urls(tmp_path):
         assert listing.ignored == [f"{location}/b.png"]
         assert sources(f"{location}/**/*.txt") == ["d/a.txt"]
         assert sources(f"{location}/missing") == []
+
+
+@pytest.mark.parametrize("pattern", ["", "**/*.txt"])
+def test_a_folder_that_cannot_be_listed_is_reported(tmp_path, monkeypatch, pattern):
+    make(tmp_path, "a.txt", "locked/b.txt")
+    scandir = os.scandir
+
+    def refuse(path):  # Permissions would not stop root.
+        if str(path).endswith("locked"):
+            raise PermissionError(13, "Permission denied")
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", refuse)
+    listing = find_files(str(tmp_path / pattern))
+    assert [file.source for file in listing.files] == ["a.txt"]
+    assert [(f.source, "Permission denied" in f.error) for f in listing.unlisted] == [("locked", True)]
