@@ -11,7 +11,7 @@ from typing import Any
 from maple_core.errors import UsageError
 from maple_train.config import TEXT_LAYER
 from maple_train.evaluation.models import default_folder
-from maple_train.evaluation.results import ModelScores, read_results
+from maple_train.evaluation.results import ModelScores, Score, read_results
 from maple_train.training.folder import Run, is_run, open_run
 
 
@@ -33,6 +33,11 @@ class Arm:
         return next((result for result in self.results[::-1] if result.step or not trained), None)
 
     @property
+    def scores(self) -> dict[tuple[str, str], Score]:
+        """The scores of `result`, by task and metric."""
+        return {(score.task, score.metric): score for score in self.result.scores} if self.result else {}
+
+    @property
     def saw_pages(self) -> bool:
         return bool(self.run and self.run.config.uses("image")) or bool(self.start and self.start.saw_pages)
 
@@ -41,14 +46,14 @@ class Arm:
         """The sources of the text and the SFT rows that the run trained on."""
         if not self.run:
             return ()
-        config, names = self.run.config, []
-        for index, stage in enumerate(config.stages):
-            data = config.for_stage(index).data
+        names = []
+        for index, stage in enumerate(self.run.config.stages):
+            data = self.run.config.for_stage(index).data
             layer = "text layer of " + ", ".join(Path(source.path).name for source in data.pages)
-            sources = (
-                data.text_sources if "text" in stage.shares else data.sft if "sft" in stage.shares else ()
-            )
-            names += [layer if source.path == TEXT_LAYER else source.path for source in sources]
+            if "text" in stage.shares:
+                names += [layer if source.path == TEXT_LAYER else source.path for source in data.text_sources]
+            elif "sft" in stage.shares:
+                names += [source.path for source in data.sft]
         return tuple(dict.fromkeys(names))
 
     def llm_steps(self, step: int) -> int:
@@ -62,7 +67,7 @@ class Arm:
         """The `maple-train` command `name` on this run, ready to paste."""
         assert self.run
         target = self.run.folder / "config.yaml" if name == "run" else self.run.folder
-        if name == "eval" and self.results:  # More of the same, not every benchmark in full.
+        if name == "eval" and self.results:  # Suggest the tasks and limit that were used before.
             scores = self.results[-1].scores
             tasks = ",".join(dict.fromkeys(score.task for score in scores))
             options += f" --tasks {tasks} --limit {max(len(score.items) for score in scores)}"
@@ -74,7 +79,7 @@ def load_arms(names: Sequence[str | Path]) -> list[Arm]:
     """Base models, then the runs and outside models in the order given."""
     paths = list(dict.fromkeys(map(_locate, names)))
     runs = {path: open_run(path) for path in paths if is_run(path)}
-    labels = _labels(paths)
+    labels = {path: _label(path, paths) for path in paths}
     results = {path: read_results(path / "eval" if path in runs else path) for path in paths}
     parents = {path: _parent(run, list(runs)) for path, run in runs.items()}
     bases = _bases({path: results[path] for path in runs if not parents[path]}, runs)
@@ -95,19 +100,19 @@ def load_arms(names: Sequence[str | Path]) -> list[Arm]:
 
 
 def pairs(arms: list[Arm]) -> list[tuple[Arm, Arm]]:
-    """(a, b) for each a - b to show: pages against no pages first, then each run against its start."""
+    """The (model, baseline) pairs: runs with pages against runs without, then each run against its start."""
     runs = [arm for arm in arms if arm.run]
     starts = [arm.start for arm in runs]
     outside = [arm for arm in arms if not arm.run and arm not in starts]
-    like = [
+    matched = [
         (b, a) if b.saw_pages > a.saw_pages else (a, b)
         for a, b in itertools.combinations(runs, 2)
         if a.text == b.text and a.start is not b and b.start is not a
     ]
     for arm in runs:
-        if arm.saw_pages and not any(a is arm and not b.saw_pages for a, b in like):
-            like += [(arm, other) for other in runs if not other.saw_pages and other is not arm.start]
-    found = like + [(arm, arm.start) for arm in runs if arm.start]
+        if arm.saw_pages and not any(a is arm and not b.saw_pages for a, b in matched):
+            matched += [(arm, other) for other in runs if not other.saw_pages and other is not arm.start]
+    found = matched + [(arm, arm.start) for arm in runs if arm.start]
     found += itertools.product([arm for arm in runs if arm.saw_pages] or runs, outside)
     return list(dict.fromkeys(found if runs else itertools.combinations(outside[::-1], 2)))
 
@@ -125,14 +130,11 @@ def _locate(name: str | Path) -> Path:
     )
 
 
-def _labels(paths: list[Path]) -> dict[Path, str]:
-    """Folder names, with as many parent folders as tell them apart."""
-    labels = {}
-    for path in paths:
-        others = [other for other in paths if other != path]
-        depth = next(n for n in itertools.count(1) if all(o.parts[-n:] != path.parts[-n:] for o in others))
-        labels[path] = "/".join(path.parts[-depth:])
-    return labels
+def _label(path: Path, paths: list[Path]) -> str:
+    """The folder's name, with as many parent folders as tell it apart from the other `paths`."""
+    others = [other for other in paths if other != path]
+    depth = next(n for n in itertools.count(1) if all(o.parts[-n:] != path.parts[-n:] for o in others))
+    return "/".join(path.parts[-depth:])
 
 
 def _parent(run: Run, folders: list[Path]) -> Path | None:
@@ -144,19 +146,18 @@ def _parent(run: Run, folders: list[Path]) -> Path | None:
 
 def _bases(results: dict[Path, list[ModelScores]], runs: dict[Path, Run]) -> dict[Path, Arm]:
     """Each run's starting model. Runs that began with equal weights share a row, and pool its scores."""
-    firsts = {path: found[0] for path, found in results.items() if found and found[0].step == 0}
+    initial = {path: found[0] for path, found in results.items() if found and found[0].step == 0}
     origins = {path: runs[path].config.model.start_from or runs[path].config.model.llm for path in results}
-    distinct = list(dict.fromkeys(result.weights for result in firsts.values()))
+    distinct = list(dict.fromkeys(result.weights for result in initial.values()))
     bases: dict[Path, Arm] = {}
     for weights in distinct:
-        sharing = [path for path, result in firsts.items() if result.weights == weights]
-        scores = sorted(
-            (score for path in sharing for score in firsts[path].scores), key=lambda s: len(s.items)
-        )
-        fullest = list({(score.task, score.metric): score for score in scores}.values())
+        sharing = [path for path, result in initial.items() if result.weights == weights]
+        scores = [score for path in sharing for score in initial[path].scores]
+        # For each task and metric, the score on the most items wins.
+        largest = {(s.task, s.metric): s for s in sorted(scores, key=lambda s: len(s.items))}
         origin = str(origins[sharing[0]])
         label = "base" if len(distinct) == 1 else f"base of {sharing[0].name}"
-        base = Arm(label, [ModelScores(origin, None, weights, fullest)])
-        unscored = [path for path in results if path not in firsts and origins[path] == origin]
+        base = Arm(label, [ModelScores(origin, None, weights, list(largest.values()))])
+        unscored = [path for path in results if path not in initial and origins[path] == origin]
         bases |= dict.fromkeys(sharing + unscored, base)
     return bases

@@ -1,24 +1,18 @@
 """The models side by side: scores, differences, and what each run used (the paper's section E)."""
 
-import dataclasses
 import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from matplotlib.figure import Figure
+
 from maple_core.terminal import duration
 from maple_train.analysis.arms import Arm
+from maple_train.analysis.blocks import COLOURS, Block, Bold, Missing, Picture, Table, panels, scaled, title
 from maple_train.analysis.differences import Difference
-from maple_train.analysis.parts import (
-    COLOURS,
-    Missing,
-    Part,
-    Picture,
-    Table,
-    png,
-    score_title,
-    shown,
-    wrapped_panels,
-)
 from maple_train.evaluation.benchmarks import SOURCES
 from maple_train.evaluation.results import METRICS, Score, format_score
 
@@ -26,57 +20,60 @@ _COUNTERS = (
     *(f"{stream}_{unit}" for stream in ("image", "text", "sft") for unit in ("tokens", "epochs")),
     *("step", "flops", "seconds"),
 )
-_CAPTIONS = {"accuracy": "Accuracy in per cent (higher is better)", "bpb": "Bits per byte (lower is better)"}
+_CAPTIONS = {"accuracy": "Accuracy in {unit} (higher is better)", "bpb": "Bits per byte (lower is better)"}
 
 
 def scored(arms: list[Arm]) -> list[tuple[str, str]]:
     """Every (task, metric) that any model has, in a fixed order."""
     present = {(s.task, s.metric) for arm in arms for result in arm.results for s in result.scores}
-    return [
-        (task, metric) for metric, task in itertools.product(METRICS, SOURCES) if (task, metric) in present
-    ]
+    return [(task, metric) for metric in METRICS for task in SOURCES if (task, metric) in present]
 
 
-def scores_part(arms: list[Arm]) -> Part:
-    part = Part(
-        "Scores",
+def _tables(
+    heading: str, unit: str, rows: Mapping[str, Mapping[tuple[str, str], Score | Difference]]
+) -> Iterator[Table]:
+    """A table for each metric, with a column for each task. Each row's values are by task and metric."""
+    for metric, caption in _CAPTIONS.items():
+        if tasks := [task for task in SOURCES if any((task, metric) in row for row in rows.values())]:
+            cells = [
+                [name, *(_cell(row.get((task, metric))) for task in tasks)] for name, row in rows.items()
+            ]
+            yield Table(caption.format(unit=unit), [heading, *(SOURCES[task].title for task in tasks)], cells)
+
+
+def _cell(entry: Score | Difference | None) -> str:
+    if entry is None:
+        return "not scored"
+    if isinstance(entry, Score):
+        return format_score(entry.metric, entry.value, entry.low, entry.high)
+    text = format_score(entry.metric, entry.value, entry.low, entry.high, "+")
+    return Bold(text) if entry.distinguishable else text
+
+
+def scores_section(arms: list[Arm]) -> Iterator[Block]:
+    yield (
         "Accuracy is few-shot pass@1. Bits per byte says how surprised a model is by the reference "
-        "solutions, and moves long before accuracy does. Brackets hold 95% intervals.",
+        "solutions, and moves long before accuracy does. Brackets hold 95% intervals."
     )
-    for metric in METRICS:
-        if tasks := [task for task, each in scored(arms) if each == metric]:
-            rows = [[arm.label, *(_cell(_score(arm, task, metric)) for task in tasks)] for arm in arms]
-            part.blocks.append(Table(_CAPTIONS[metric], ["Model", *(SOURCES[t].title for t in tasks)], rows))
-    part.blocks.extend(
-        f"{arm.label} is {arm.result.model}."
-        for arm in arms
-        if not arm.run and arm.result and arm.result.model != arm.label
-    )
-    methods = [[score_title(*key), _method(arms, *key)] for key in scored(arms)]
-    if methods:
-        part.blocks.append(Table("How these were measured", ["Score", "Settings and notes"], methods))
+    yield from _tables("Model", "per cent", {arm.label: arm.scores for arm in arms})
+    for arm in arms:
+        if not arm.run and arm.result and arm.result.model != arm.label:
+            yield f"{arm.label} is {arm.result.model}."
+    if methods := [[title(*key), _method(arms, key)] for key in scored(arms)]:
+        yield Table("How these were measured", ["Score", "Settings and notes"], methods)
     for arm in arms:
         snapshots = arm.run.snapshots() if arm.run else []
         if arm.run and not (arm.result and arm.start):
             what = "The starting model of " + arm.label if arm.result else arm.label
-            part.blocks.append(Missing(f"{what} has no scores.", arm.command("eval")))
+            yield Missing(f"{what} has no scores.", arm.command("eval"))
         elif arm.result and snapshots and (arm.result.step or 0) < snapshots[-1].llm_step:
             what = f"{arm.label} is shown at step {arm.result.step}, and has trained further."
-            part.blocks.append(Missing(what, arm.command("eval")))
-    return part
+            yield Missing(what, arm.command("eval"))
 
 
-def _score(arm: Arm, task: str, metric: str) -> Score | None:
-    return arm.result.score(task, metric) if arm.result else None
-
-
-def _cell(score: Score | None) -> str:
-    return format_score(score.metric, score.value, score.low, score.high) if score else "not scored"
-
-
-def _method(arms: list[Arm], task: str, metric: str) -> str:
+def _method(arms: list[Arm], key: tuple[str, str]) -> str:
     """Settings and notes, each followed by the models it concerns unless it holds for all."""
-    scores = {arm.label: score for arm in arms if (score := _score(arm, task, metric))}
+    scores = {arm.label: arm.scores[key] for arm in arms if key in arm.scores}
     remarks: dict[str, list[str]] = {}
     for label, score in scores.items():
         settings = [f"{len(score.items):,} items"]
@@ -91,103 +88,72 @@ def _method(arms: list[Arm], task: str, metric: str) -> str:
     )
 
 
-def differences_part(differences: list[Difference]) -> Part:
-    part = Part(
-        "Differences",
+def differences_section(differences: list[Difference]) -> Iterator[Block]:
+    yield (
         "Each difference is taken on the items that both models were scored on, with a 95% paired bootstrap "
         "interval. Bold ones are distinguishable from noise: p < 0.05 in a paired permutation test, after "
-        "Holm's correction for all the comparisons here.",
+        "Holm's correction for all the comparisons here."
     )
     if not differences:
-        part.blocks.append(
-            Missing("No two models have been scored on the same items.", "maple-train eval RUN")
-        )
-        return part
-    found = {(f"{d.model} − {d.baseline}", d.task, d.metric): d for d in differences}
-    for metric in METRICS:
-        names = list(dict.fromkeys(name for name, _, each in found if each == metric))
-        tasks = [task for task in SOURCES if any((name, task, metric) in found for name in names)]
-        grid = [[found.get((name, task, metric)) for task in tasks] for name in names]
-        rows = [
-            [name, *(format_score(metric, d.value, d.low, d.high, "+") if d else "not scored" for d in row)]
-            for name, row in zip(names, grid, strict=True)
-        ]
-        strong = {
-            (r, c) for r, row in enumerate(grid) for c, d in enumerate(row, 1) if d and d.distinguishable
-        }
-        if rows:
-            caption = _CAPTIONS[metric].replace("per cent", "percentage points")
-            header = ["Difference", *(SOURCES[task].title for task in tasks)]
-            part.blocks.append(Table(caption, header, rows, frozenset(strong)))
-    for name, unlike in dict.fromkeys((key[0], ", ".join(d.unlike)) for key, d in found.items() if d.unlike):
-        part.blocks.append(f"{name} is not like for like in accuracy: the evaluations differ in {unlike}.")
+        yield Missing("No two models have been scored on the same items.", "maple-train eval RUN")
+        return
+    rows: dict[str, dict[tuple[str, str], Difference]] = defaultdict(dict)
+    for d in differences:
+        rows[f"{d.model} − {d.baseline}"][d.task, d.metric] = d
+    yield from _tables("Difference", "percentage points", rows)
+    for name, row in rows.items():
+        if unlike := ", ".join(dict.fromkeys(setting for d in row.values() for setting in d.unlike)):
+            yield f"{name} is not like for like in accuracy: the evaluations differ in {unlike}."
     if any(d.low == d.high == 0 for d in differences):
-        part.blocks.append(
+        yield (
             "An interval of zero width means only that the two models got the same mark on every item, as "
-            "when both get all wrong. Each model's own interval, under Scores, shows how little that may "
-            "settle."
+            "when both get all wrong. Each model's own interval, under Scores, shows the uncertainty."
         )
-    part.blocks.append(_forest(differences))
-    return part
+    caption = "Differences with 95% intervals. Filled points are distinguishable from noise."
+    yield Picture("differences", caption, _forest_plot(rows), [asdict(d) for d in differences])
 
 
-def _forest(differences: list[Difference]) -> Picture:
-    names = list(dict.fromkeys((d.model, d.baseline) for d in differences))
-    keys = list(dict.fromkeys((d.task, d.metric) for d in sorted(differences, key=lambda d: d.metric)))
-    figure, axes = wrapped_panels(len(keys), height=0.9 + 0.28 * len(names))
+def _forest_plot(rows: dict[str, dict[tuple[str, str], Difference]]) -> Figure:
+    keys = sorted(dict.fromkeys(key for row in rows.values() for key in row), key=lambda key: key[1])
+    figure, axes = panels(len(keys), height=0.9 + 0.28 * len(rows))
     for ax, (task, metric) in zip(axes, keys, strict=True):
         ax.axvline(0, color="0.6", linewidth=0.8)
-        for d in (d for d in differences if (d.task, d.metric) == (task, metric)):
-            y, colour = names.index((d.model, d.baseline)), COLOURS[0] if d.distinguishable else "0.45"
-            if d.low is not None and d.high is not None:
-                ax.plot([shown(metric, d.low), shown(metric, d.high)], [y, y], color=colour)
-            ax.plot(
-                shown(metric, d.value), y, "o", color=colour, mfc=colour if d.distinguishable else "white"
-            )
-        first = ax.get_subplotspec().is_first_col()
-        ax.set_yticks(range(len(names)), [f"{a} − {b}" if first else "" for a, b in names])
+        for y, row in enumerate(rows.values()):
+            if d := row.get((task, metric)):
+                colour, fill = (COLOURS[0], COLOURS[0]) if d.distinguishable else ("0.45", "white")
+                ax.plot(scaled(metric, [d.low, d.high]), [y, y], color=colour)
+                ax.plot(scaled(metric, d.value), y, "o", color=colour, mfc=fill)
+        ax.set_yticks(range(len(rows)), list(rows), visible=ax.get_subplotspec().is_first_col())
         ax.locator_params(axis="x", nbins=5)
         hint = "better →" if metric == "accuracy" else "← better"
-        ax.set(title=score_title(task, metric), ylim=(len(names) - 0.5, -0.5), xlabel=hint)
-    caption = "Differences with 95% intervals. Filled points are distinguishable from noise."
-    return Picture("differences", caption, png(figure), difference_numbers(differences))
+        ax.set(title=title(task, metric), ylim=(len(rows) - 0.5, -0.5), xlabel=hint)
+    return figure
 
 
-def difference_numbers(differences: list[Difference]) -> list[dict[str, Any]]:
-    return [dataclasses.asdict(d) | {"distinguishable": d.distinguishable} for d in differences]
-
-
-def costs(arm: Arm) -> list[dict[str, Any]]:
+def costs(arm: Arm) -> Iterator[dict[str, Any]]:
     """What a run used up to its scored step: a row for the stages that train the LLM, one for warm-up."""
-    last = arm.result.step if arm.result and arm.result.step else None
-    totals: dict[bool, dict[str, Any]] = {}
-    before = dict.fromkeys(_COUNTERS, 0)
-    for line in arm.lines("train"):
-        if last is not None and line["step"] > last:
-            break
-        total = totals.setdefault(line["stage"] == "warmup", {"stages": [], **dict.fromkeys(_COUNTERS, 0)})
-        total["stages"] = list(dict.fromkeys([*total["stages"], line["stage"]]))
-        for key in _COUNTERS:
-            now = line.get(key) or 0
-            total[key], before[key] = total[key] + now - before[key], now
-    return [
-        {
-            "model": arm.label,
-            "warm_up": warm,
-            "text": [] if warm else list(arm.text),
-            "steps": total.pop("step"),
-        }
-        | total
-        for warm, total in sorted(totals.items())
-    ]
+    last = arm.result and arm.result.step
+    lines = [line for line in arm.lines("train") if not last or line["step"] <= last]
+    for warm_up in (False, True):
+        # The counters in the log are running totals.
+        chosen = [(a, b) for a, b in itertools.pairwise([{}, *lines]) if (b["stage"] == "warmup") == warm_up]
+        if chosen:
+            used = {key: sum((b.get(key) or 0) - (a.get(key) or 0) for a, b in chosen) for key in _COUNTERS}
+            yield {
+                "model": arm.label,
+                "warm_up": warm_up,
+                "text": [] if warm_up else list(arm.text),
+                "stages": list(dict.fromkeys(line["stage"] for _, line in chosen)),
+                "steps": used.pop("step"),
+                **used,
+            }
 
 
-def costs_part(arms: list[Arm]) -> Part:
-    part = Part(
-        "What each run used",
+def costs_section(arms: list[Arm]) -> Iterator[Block]:
+    yield (
         "Tokens are those that passed through the LLM, with epochs in brackets. At equal steps, a joint "
         "run reads less text than a text run. Warm-up trains only the visual modules, and is listed apart "
-        "because a text run has none. FLOPs are estimated.",
+        "because a text run has none. FLOPs are estimated."
     )
     rows = [
         [
@@ -195,9 +161,8 @@ def costs_part(arms: list[Arm]) -> Part:
             "warm-up (extra)" if cost["warm_up"] else " + ".join(cost["stages"]),
             f"{cost['steps']:,}",
             ", ".join("/".join(Path(source).parts[-2:]) for source in cost["text"]) or "none",
-            _amount(cost, "image"),
-            " + ".join(_amount(cost, stream) for stream in ("text", "sft") if cost[f"{stream}_tokens"])
-            or "0",
+            _tokens(cost, "image"),
+            _tokens(cost, "text", "sft"),
             f"{cost['flops']:.2e}",
             duration(cost["seconds"]),
         ]
@@ -205,16 +170,16 @@ def costs_part(arms: list[Arm]) -> Part:
         for cost in costs(arm)
     ]
     header = ["Run", "Stages", "Steps", "Text", "Page tokens", "Text tokens", "FLOPs", "Time"]
-    lacking = Missing("No run here has trained.", "maple-train run config.yaml")
-    part.blocks.append(Table("", header, rows) if rows else lacking)
-    part.blocks.extend(
-        f"{arm.label} started from {arm.start.label}, whose costs come on top."
-        for arm in arms
-        if arm.start and arm.start.run
+    yield (
+        Table("", header, rows)
+        if rows
+        else Missing("No run here has trained.", "maple-train run config.yaml")
     )
-    return part
+    for arm in arms:
+        if arm.start and arm.start.run:
+            yield f"{arm.label} started from {arm.start.label}, whose costs come on top."
 
 
-def _amount(cost: dict[str, Any], stream: str) -> str:
-    tokens = cost[f"{stream}_tokens"]
-    return f"{tokens:,} ({cost[f'{stream}_epochs']:.3g})" if tokens else "0"
+def _tokens(cost: dict[str, Any], *streams: str) -> str:
+    amounts = [(cost[f"{stream}_tokens"], cost[f"{stream}_epochs"]) for stream in streams]
+    return " + ".join(f"{tokens:,} ({epochs:.3g})" for tokens, epochs in amounts if tokens) or "0"

@@ -1,10 +1,7 @@
-"""Paired differences between models, and what may be said of them."""
+"""Paired differences between models, and the sentences that sum them up."""
 
-import dataclasses
 from collections.abc import Iterator
-from dataclasses import dataclass
-
-import numpy as np
+from dataclasses import dataclass, replace
 
 from maple_train.analysis.arms import Arm, pairs
 from maple_train.evaluation.benchmarks import SOURCES
@@ -25,14 +22,11 @@ class Difference:
     low: float | None
     high: float | None
     p: float
-    p_adjusted: float
-    """Holm's adjustment, over every difference in the report."""
     unlike: list[str]
     """The evaluation settings in which the two scores differ."""
-
-    @property
-    def distinguishable(self) -> bool:
-        return self.p_adjusted < ALPHA
+    p_adjusted: float = 1.0
+    """Holm's adjustment, over every difference in the report."""
+    distinguishable: bool = False
 
     @property
     def excludes_zero(self) -> bool:
@@ -46,24 +40,20 @@ class Difference:
 def compare(arms: list[Arm]) -> list[Difference]:
     found = []
     for model, baseline in pairs(arms):
-        for score in model.result.scores if model.result else []:
-            other = baseline.result and baseline.result.score(score.task, score.metric)
+        for key, score in model.scores.items():
+            other = baseline.scores.get(key)
             if other and score.items.keys() & other.items.keys():
                 found.append(difference(model.label, score, baseline.label, other))
     adjusted = holm([each.p for each in found])
-    return [dataclasses.replace(each, p_adjusted=p) for each, p in zip(found, adjusted, strict=True)]
+    return [replace(d, p_adjusted=p, distinguishable=p < ALPHA) for d, p in zip(found, adjusted, strict=True)]
 
 
 def difference(model: str, ours: Score, baseline: str, theirs: Score) -> Difference:
     shared = sorted(ours.items.keys() & theirs.items.keys())
-    (a, weights), (b, _) = (
-        np.array([score.items[key] for key in shared], float).T for score in (ours, theirs)
-    )
-    found, p = bootstrap(a - b, weights), sign_flip_p(a - b)
+    values = [ours.items[key][0] - theirs.items[key][0] for key in shared]
+    estimate, p = bootstrap(values, [ours.items[key][1] for key in shared]), sign_flip_p(values)
     unlike = [key for key, value in ours.settings.items() if theirs.settings.get(key) != value]
-    return Difference(
-        model, baseline, ours.task, ours.metric, len(shared), found.value, found.low, found.high, p, p, unlike
-    )
+    return Difference(model, baseline, ours.task, ours.metric, len(shared), *estimate, p, unlike)
 
 
 def findings(differences: list[Difference]) -> list[str]:
@@ -94,11 +84,11 @@ def _cautions(group: list[Difference], groups: dict[tuple[str, str], list[Differ
     # Text pretraining often falls below the base model, and beating it is then no gain.
     for shared in (other for first, other in groups if first == model and (baseline, other) in groups):
         against = [each for each in groups[model, shared] if (each.task, each.metric) in wins]
-        if hollow := [each for each in against if not (each.distinguishable and each.better)]:
-            yield f"But {model} shows no gain over {shared} in {_listed(hollow)}."
-    if hints := [each for each in group if each.excludes_zero and not each.distinguishable]:
+        if no_gain := [each for each in against if not (each.distinguishable and each.better)]:
+            yield f"But {model} shows no gain over {shared} in {_listed(no_gain)}."
+    if doubtful := [each for each in group if each.excludes_zero and not each.distinguishable]:
         yield (
-            f"The interval excludes zero for {_listed(hints)}, but with this few items and this many "
+            f"The interval excludes zero for {_listed(doubtful)}, but with this few items and this many "
             "comparisons that may be chance."
         )
 

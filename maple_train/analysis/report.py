@@ -3,22 +3,21 @@
 import base64
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from maple_core.errors import UsageError
-from maple_train.analysis import comparison, dynamics
+from maple_train.analysis import comparison, dynamics, geometry, reconstructions
 from maple_train.analysis.arms import load_arms
+from maple_train.analysis.blocks import Missing, Picture, style
 from maple_train.analysis.differences import compare, findings
-from maple_train.analysis.geometry import geometry_part
-from maple_train.analysis.parts import Missing, Part, Picture, style
-from maple_train.analysis.reconstructions import reconstructions_part
 from maple_train.evaluation.models import choose_device
 
 FORMAT = 1
+_DPI = 144
 
 
 @dataclass(frozen=True)
@@ -54,19 +53,21 @@ def write_report(
     folder = out.with_name(f"{out.stem}_files")
     folder.mkdir(parents=True, exist_ok=True)
     differences = compare(arms)
+    skipped = reconstructions.missing_inputs(arms, pages)
+    analyses = {
+        "Scores": comparison.scores_section(arms),
+        "Differences": comparison.differences_section(differences),
+        "What each run used": comparison.costs_section(arms),
+        "Over training": dynamics.curves_section(arms),
+        "Loss against score": dynamics.correlation_section(arms),
+        "Reconstructions": skipped or reconstructions.section(arms, pages, device),
+        "Embedding geometry": skipped or geometry.section(arms, pages, device),
+    }
     with style():
-        parts = [
-            comparison.scores_part(arms),
-            comparison.differences_part(differences),
-            comparison.costs_part(arms),
-            dynamics.curves_part(arms),
-            dynamics.correlation_part(arms),
-            reconstructions_part(arms, pages, device),
-            geometry_part(arms, pages, device),
-        ]
-    blocks = [block for part in parts for block in part.blocks]
+        sections = {title: list(blocks) for title, blocks in analyses.items()}
+    blocks = [block for section in sections.values() for block in section]
     pictures = [block for block in blocks if isinstance(block, Picture)]
-    lacking = dict.fromkeys(block for block in blocks if isinstance(block, Missing))
+    missing = dict.fromkeys(block for block in blocks if isinstance(block, Missing))
     scores = [
         {"model": arm.label, "step": arm.result.step, **score.summary()}
         for arm in arms
@@ -77,20 +78,21 @@ def write_report(
         out,
         [folder / f"{picture.name}.png" for picture in pictures],
         findings(differences),
-        [f"{each.what} Run: {each.command}" for each in lacking],
+        [f"{each.what} Run: {each.command}" for each in missing],
         {
             "scores": scores,
-            "differences": comparison.difference_numbers(differences),
+            "differences": [asdict(each) for each in differences],
             "costs": [cost for arm in arms for cost in comparison.costs(arm)],
         },
     )
     _remove_earlier_figures(folder)
     for picture, file in zip(pictures, report.figures, strict=True):
-        file.write_bytes(picture.png)
+        with style():
+            picture.figure.savefig(file, dpi=_DPI)
         numbers = {"format": FORMAT, "caption": picture.caption, "numbers": picture.numbers}
         file.with_suffix(".json").write_text(json.dumps(numbers))
     (folder / "report.json").write_text(json.dumps(report.summary(), indent=1))
-    page = _render([arm.label for arm in arms], report.findings, parts, folder.name)
+    page = _render(report, models=[arm.label for arm in arms], sections=sections, folder=folder.name)
     out.write_text(page, encoding="utf-8", errors="backslashreplace")
     return report
 
@@ -106,7 +108,7 @@ def _remove_earlier_figures(folder: Path) -> None:
         (folder / name).with_suffix(".json").unlink(missing_ok=True)
 
 
-def _render(models: list[str], sentences: list[str], parts: list[Part], folder: str) -> str:
+def _render(report: WrittenReport, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -114,7 +116,6 @@ def _render(models: list[str], sentences: list[str], parts: list[Part], folder: 
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
     environment.filters["kind"] = lambda block: type(block).__name__
-    template = environment.get_template("report.html")
-    return template.render(models=models, findings=sentences, parts=parts, folder=folder)
+    images = {file.stem: base64.b64encode(file.read_bytes()).decode() for file in report.figures}
+    return environment.get_template("report.html").render(values, findings=report.findings, images=images)

@@ -6,7 +6,7 @@ All randomness is seeded, so the same items give the same interval.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,8 +17,7 @@ _RESAMPLES = 10_000
 _BATCH = 200
 
 
-@dataclass(frozen=True)
-class Estimate:
+class Estimate(NamedTuple):
     value: float
     low: float | None
     high: float | None

@@ -84,14 +84,14 @@ def test_the_line_and_r_on_anscombes_first_set():
     x = [10, 8, 13, 9, 11, 14, 6, 4, 12, 7, 5]
     y = [8.04, 6.95, 7.58, 8.81, 8.33, 9.96, 7.24, 4.26, 10.84, 4.82, 5.68]
     fit = least_squares(x, y)
-    assert dataclasses.astuple(fit) == pytest.approx((0.5, 3.0, 0.816), abs=1e-3)
-    assert fit.r == pytest.approx(stats.pearsonr(x, y).statistic)
+    assert fit == pytest.approx({"slope": 0.5, "intercept": 3.0, "r": 0.816}, abs=1e-3)
+    assert fit["r"] == pytest.approx(stats.pearsonr(x, y).statistic)
 
 
 def test_no_correlation_is_invented():
     assert least_squares([1, 2], [3, 4]) is None
     assert least_squares([1, 1, 1], [3, 4, 5]) is None
-    assert dataclasses.astuple(least_squares([1, 2, 3], [0, 0, 0])) == (0, 0, None)
+    assert least_squares([1, 2, 3], [0, 0, 0]) == {"slope": 0, "intercept": 0, "r": None}
 
 
 def test_psnr_and_ssim_of_a_known_error():
