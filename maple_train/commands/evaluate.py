@@ -12,6 +12,7 @@ app = typer.Typer()
 
 @app.command("eval")
 def evaluate(
+    context: typer.Context,
     model: Annotated[
         str, typer.Argument(help="A run, one of its checkpoints, a model's folder or a hub id.")
     ],
@@ -52,25 +53,10 @@ def evaluate(
     with command(json, extra="eval") as output:
         from maple_train.evaluation import runner
 
-        evaluation = runner.evaluate(
-            model,
-            tasks=",".join(tasks or []),
-            data=data,
-            limit=limit,
-            metrics=metrics,
-            checkpoints=checkpoints,
-            shots=shots,
-            chat=chat,
-            max_new_tokens=max_new_tokens,
-            batch_size=batch_size,
-            device=device,
-            trust_remote_code=trust_remote_code,
-            out=out,
-        )
-        output.result(
-            evaluation.summary(),
-            [*str(evaluation).splitlines(), f"Scores and outputs are in {evaluation.folder}"],
-        )
+        options = {name: value for name, value in context.params.items() if name != "json"}
+        evaluation = runner.evaluate(**options | {"tasks": ",".join(tasks or [])})
+        lines = [*str(evaluation).splitlines(), f"Scores and outputs are in {evaluation.folder}"]
+        output.result(evaluation.summary(), lines)
 
 
 @app.command()
@@ -100,7 +86,7 @@ def grade(
             "high": score.high,
             "ungraded": problems,
         }
-        accuracy = format_score("accuracy", score.value, score.low, score.high)
+        accuracy = format_score("accuracy", *score)
         lines = [f"{right:,} of {len(marks):,} correct: {accuracy} per cent, with its 95% interval."]
         lines += [f"Row {problem['row']} {problem['reason']}, and counts as wrong." for problem in problems]
         output.result(data, lines)

@@ -1,10 +1,10 @@
 """Tokenising SFT rows with the chat template, and marking the tokens of the answers."""
 
 import json
-from collections.abc import Sequence
 from typing import Any
 
 import jinja2
+from more_itertools import ilen, longest_common_prefix
 
 from maple_core.rows import QUESTION_COLUMNS, RESPONSE_COLUMNS, SOLUTION_COLUMNS, Row
 from maple_train.data.sources import clean_text
@@ -135,17 +135,12 @@ def tokenise_chat(tokenizer: Any, row: Row, field: str | None) -> tuple[list[int
         if text.startswith(through.rstrip()) and text.startswith(before):
             start, stop = len(before), len(through.rstrip())
         else:  # Some templates rewrite earlier turns, for example to drop their reasoning.
-            shared = _shared_length(text, before)
+            shared = ilen(longest_common_prefix([text, before]))
             start, stop = _find_answer(tokenizer, row, text, message["content"], max(stop, shared))
         # A token that straddles the start holds some of the answer, so it is scored.
-        first, last = (_shared_length(ids, encode(text[:end])) for end in (start, stop))
+        first, last = (ilen(longest_common_prefix([ids, encode(text[:end])])) for end in (start, stop))
         scored[first:last] = [True] * (last - first)
     return ids, scored
-
-
-def _shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    differing = (place for place, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
 
 
 def _find_answer(tokenizer: Any, row: Row, text: str, content: str, after: int) -> tuple[int, int]:

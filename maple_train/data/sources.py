@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -32,8 +32,6 @@ class Located:
 
     source: TextSource
     files: tuple[str, ...] = ()
-    stamps: tuple[str, ...] = ()
-    """For each file, something that changes when it does."""
     hub: tuple[str, str] | None = None
     """A hub dataset's name and commit."""
 
@@ -41,7 +39,7 @@ class Located:
     def identity(self) -> list[Any]:
         """The source's part of the token cache's key."""
         settings = self.source.model_dump(exclude={"path", "weight"})
-        return [settings, self.stamps, self.hub]
+        return [settings, [_cache_stamp(path) for path in self.files], self.hub]
 
 
 def locate(source: TextSource, suffixes: Sequence[str] = TEXT_SUFFIXES, commit: str | None = None) -> Located:
@@ -57,7 +55,7 @@ def locate(source: TextSource, suffixes: Sequence[str] = TEXT_SUFFIXES, commit: 
             "each also compressed."
         )
     listing.warn_of_skipped(source.path)
-    return Located(source, tuple(files), tuple(map(_cache_stamp, files)))
+    return Located(source, tuple(files))
 
 
 def _cache_stamp(path: str) -> str:
@@ -121,23 +119,19 @@ def records(located: Located) -> Iterator[Row]:
 
 def pieces(located: Located) -> Iterator[Piece]:
     """A source's documents, up to its limit: one for each text file, and one for each row of a table."""
-    documents = 0
-    for piece in _all_pieces(located):
-        yield piece
-        documents += piece.last
-        if documents == located.source.limit:
-            return
+    return itertools.chain.from_iterable(itertools.islice(_documents(located), located.source.limit))
 
 
-def _all_pieces(located: Located) -> Iterator[Piece]:
+def _documents(located: Located) -> Iterator[Iterable[Piece]]:
     field = located.source.field
     if located.hub:
-        yield from (_row_piece(row, field) for row in records(located))
+        yield from ([_row_piece(row, field)] for row in records(located))
     for path in located.files:
         if content_suffix(path) in DOCUMENT_SUFFIXES:
-            yield from _file_pieces(path)
+            yield _file_pieces(path)
         else:
-            yield from (_row_piece(row, field) for row in read_rows(path, [field] if field else TEXT_COLUMNS))
+            rows = read_rows(path, [field] if field else TEXT_COLUMNS)
+            yield from ([_row_piece(row, field)] for row in rows)
 
 
 def _row_piece(row: Row, field: str | None) -> Piece:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from filelock import FileLock
+from more_itertools import constrained_batches
 from numpy.typing import NDArray
 
 from maple_core.atomic import atomic_folder
@@ -22,7 +23,7 @@ from maple_train.data.holdout import name_hashes
 from maple_train.data.sources import Piece
 
 _VERSION = 1
-_BATCH_CHARACTERS = 2**20
+_BATCH_CHARACTERS, _BATCH_PIECES = 2**20, 10_000
 _COLUMNS = {"tokens": np.uint32, "scored": np.bool_, "ends": np.int64, "hashes": np.uint64}
 
 
@@ -56,12 +57,12 @@ def encode_pieces(tokenizer: Any, pieces: Iterable[Piece]) -> Iterator[Encoded]:
     opening = [tokenizer.bos_token_id] if adds_bos(tokenizer) else []
     closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     name = ""
-    for batch in _batches(pieces):
+    limits = {"max_size": _BATCH_CHARACTERS, "max_count": _BATCH_PIECES}
+    for batch in constrained_batches(pieces, **limits, get_len=lambda piece: len(piece.text), strict=False):
         # A document that mentions a special token is talking about it, not using it.
-        texts, options = [piece.text for piece in batch], {"split_special_tokens": True, "verbose": False}
-        for piece, ids in zip(
-            batch, tokenizer(texts, add_special_tokens=False, **options)["input_ids"], strict=True
-        ):
+        texts = [piece.text for piece in batch]
+        encoded = tokenizer(texts, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        for piece, ids in zip(batch, encoded["input_ids"], strict=True):
             name = piece.text if piece.first else name
             marked = opening * piece.first + ids + closing * piece.last if name else []
             yield Encoded(marked, name if piece.last else None)
@@ -72,18 +73,6 @@ def encode_chats(tokenizer: Any, records: Iterable[Row], field: str | None) -> I
         ids, scored = tokenise_chat(tokenizer, record, field)
         # Rows that answer the same prompt must fall on the same side of the hold-out.
         yield Encoded(ids, str(ids[: scored.index(True)] if True in scored else ids), scored)
-
-
-def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    batch, size = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        size += len(piece.text) + 100
-        if size >= _BATCH_CHARACTERS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
 
 
 def tokenizer_identity(tokenizer: Any) -> str:

@@ -54,9 +54,11 @@ _SCALES = {"%": Rational(1, 100), "thousand": 10**3, "million": 10**6, "billion"
 _ABBREVIATION = r"(?:[ckm][mgLl]|ft|in|yd|mi|oz|lb|hr|sq|cu|[ap]m|[mk]ph|[mr]p[gm]|kWh?|[KMGT]B|[A-Z]{2,}s)s?"
 # Outside \text{}, letters that spell no word, as in "2 xy", are variables.
 _NOUN = r"(?!abc)(?=[A-Za-z]*[aeiou])[A-Za-z]{3,}"
+# Two-letter words, as in "12 to go" and "5 an hour", which would otherwise be read as variables.
+_SHORT_WORD = r"of|to(?: [gd]o)?|(?:an|at|on|as|is)(?= [A-Za-z]{3})"
 _UNIT = re.compile(
     rf"(?<=[\d}})!i%])(?: ?/? ?(?:{_TEXT}\{{ ?(?![ie] ?\}})[^{{}}\d]*(?:\^\d)? ?\}}"
-    rf"|(?<=[ /])(?:{_NOUN}|{_ABBREVIATION}|of|to)\b\.?|(?<=\d)(?:[ckm]m|kg|ft|mph|st|nd|rd|th)\b"
+    rf"|(?<=[ /])(?:{_NOUN}|{_ABBREVIATION}|{_SHORT_WORD})\b\.?|(?<=\d)(?:[ckm]m|kg|ft|mph|st|nd|rd|th)\b"
     r"|(?<=\d )[mgL]\b|(?<=/)[sh]\b|[\u4e00-\u9fff]+)(?:\^\{?\d\}?)?)++$"
 )
 _CHANGES_THE_VALUE = re.compile(

@@ -2,11 +2,12 @@
 
 import threading
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from decimal import Decimal
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from maple_core.children import ChildError, Limits, PythonChild
 from maple_core.errors import MapleError, UsageError
@@ -32,7 +33,7 @@ class Mark:
     """Why grading failed, such as a timeout. The response then counts as wrong."""
 
 
-class Grader:
+class Grader(AbstractContextManager["Grader"]):
     """Marks one response at a time in a child process, which gets `timeout` CPU seconds for each."""
 
     def __init__(self, timeout: float = TIMEOUT) -> None:
@@ -49,11 +50,8 @@ class Grader:
             env={"PYTHONHASHSEED": "0"},  # sympy's search order follows string hashes.
         )
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *error: object) -> None:
-        self.close()
+        self._child.close()
 
     def mark(self, response: str, gold: Gold) -> Mark:
         """Whether `response` ends in the answer `gold`."""
@@ -62,9 +60,6 @@ class Grader:
                 return Mark(*self._child.call(response, gold_parts(gold)))
             except ChildError as error:
                 return Mark(False, None, str(error))
-
-    def close(self) -> None:
-        self._child.close()
 
 
 def gold_parts(gold: Any) -> list[str]:

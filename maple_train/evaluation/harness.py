@@ -1,6 +1,5 @@
 """Prompts for the benchmarks, run on lm-eval's Hugging Face backend. Each item gives one record."""
 
-import dataclasses
 import itertools
 import logging
 import math
@@ -11,12 +10,12 @@ import torch
 import transformers
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
+from more_itertools import split_into
 
 from maple_core.errors import MapleError, UsageError
+from maple_train.data.chat import stop_at_end_of_turn
 from maple_train.evaluation.benchmarks import LETTERS, Benchmark, Item
-from maple_train.evaluation.grader import Grader
-
-Record = dict[str, Any]
+from maple_train.evaluation.results import Record
 
 # Likelihoods hold batch x length x vocabulary logits, so their batches are bounded by length too.
 _LIKELIHOOD_BATCH_CHARACTERS = 24_000
@@ -24,9 +23,11 @@ _LIKELIHOOD_BATCH_CHARACTERS = 24_000
 _CUT_OFF_SHARE = 0.97
 
 
-def wrap(llm: Any, tokenizer: Any) -> HFLM:
+def wrap(llm: Any, tokenizer: Any, chat: bool) -> HFLM:
     """A loaded model as lm-eval's backend, decoding greedily whatever its own defaults say."""
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
+    if chat and tokenizer.chat_template:
+        stop_at_end_of_turn(llm, tokenizer)
     defaults = llm.generation_config
     llm.generation_config = transformers.GenerationConfig(
         bos_token_id=defaults.bos_token_id, eos_token_id=defaults.eos_token_id
@@ -35,17 +36,16 @@ def wrap(llm: Any, tokenizer: Any) -> HFLM:
 
 
 def generate_answers(
-    lm: HFLM, benchmark: Benchmark, items: list[Item], chat: bool, grader: Grader, max_new_tokens: int
+    lm: HFLM, benchmark: Benchmark, items: list[Item], chat: bool, max_new_tokens: int
 ) -> list[Record]:
-    """Few-shot pass@1: each item's greedy solution, marked by the grader."""
+    """Few-shot pass@1: each item's greedy solution, not yet graded."""
     new_tokens = min(max_new_tokens, lm.max_length // 2)
     records = [_few_shot_prompt(lm, benchmark, item, chat, lm.max_length - new_tokens) for item in items]
     settings = {"until": ["\nProblem:"], "do_sample": False, "max_gen_toks": new_tokens}
     responses = _run(lm, "generate_until", [(record["prompt"], settings) for record in records], len(items))
     for record, response in zip(records, responses, strict=True):
         cut_off = len(lm.tok_encode(response)) >= _CUT_OFF_SHARE * new_tokens
-        mark = grader.mark(response, record["gold"])
-        record |= {"response": response, "cut_off": cut_off, **dataclasses.asdict(mark)}
+        record |= {"response": response, "cut_off": cut_off}
     return records
 
 
@@ -130,8 +130,7 @@ def _log_likelihoods(lm: HFLM, requests: list[list[tuple[str, str]]], longest: i
     results = _run(lm, "loglikelihood", list(itertools.chain(*requests)), min(len(requests), limit))
     if not all(math.isfinite(score) for score, _ in results):
         raise MapleError("The model's likelihoods are not finite. Its weights may be damaged.")
-    scores = (score for score, _ in results)
-    return [list(itertools.islice(scores, len(pairs))) for pairs in requests]
+    return list(split_into((score for score, _ in results), map(len, requests)))
 
 
 def _run(lm: HFLM, method: str, requests: list[Any], batch_size: int) -> list[Any]:

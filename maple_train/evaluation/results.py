@@ -1,8 +1,8 @@
 """An evaluation's folder: one JSON file of scores for each model, and items/ with every output."""
 
+import contextlib
 import dataclasses
 import json
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,8 @@ from maple_core.errors import MapleError
 
 FORMAT = 1
 METRICS = {"accuracy": "accuracy", "bpb": "bits per byte"}
+Record = dict[str, Any]
+"""One item's line in a file of outputs."""
 
 
 @dataclass(frozen=True)
@@ -84,22 +86,11 @@ def _read_result(file: Path) -> ModelScores:
         ) from None
 
 
-def read_outputs(file: Path) -> dict[str, dict[str, Any]]:
+def read_outputs(file: Path) -> dict[str, Record]:
     """Saved outputs by item id. A line cut short by a kill is left out, so its item is run again."""
     outputs = {}
     for line in file.read_bytes().splitlines() if file.exists() else []:
-        try:
+        with contextlib.suppress(ValueError):
             record = json.loads(line)
-        except ValueError:
-            continue
-        outputs[record["id"]] = record
+            outputs[record["id"]] = record
     return outputs
-
-
-def append_outputs(file: Path, records: Iterable[dict[str, Any]]) -> None:
-    """Add outputs to the file, after removing any last line that was cut short."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with file.open("a+b") as stream:
-        stream.seek(0)
-        stream.truncate(stream.read().rfind(b"\n") + 1)
-        stream.write("".join(json.dumps(record) + "\n" for record in records).encode())

@@ -3,31 +3,24 @@
 import dataclasses
 import functools
 import hashlib
+import itertools
 import json
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
+from maple_core.atomic import write_atomically
 from maple_core.errors import UsageError
 from maple_core.settings import nearest
 from maple_core.terminal import printable, progress
-from maple_train.evaluation import models
+from maple_train.evaluation import models, results
 from maple_train.evaluation.benchmarks import SOURCES, Benchmark, Item, load_benchmark, task_names
 from maple_train.evaluation.grader import Grader
 from maple_train.evaluation.intervals import bootstrap, wilson
-from maple_train.evaluation.results import (
-    FORMAT,
-    METRICS,
-    ModelScores,
-    Score,
-    append_outputs,
-    format_score,
-    read_outputs,
-    save_result,
-)
+from maple_train.evaluation.results import FORMAT, METRICS, ModelScores, Record, Score, format_score
 
 log = logging.getLogger(__name__)
 
@@ -140,20 +133,15 @@ def evaluate(
     names = task_names(options.tasks, options.data)
     found = models.find_models(str(model), options.checkpoints)
     benchmarks = [load_benchmark(name, options.data, options.shots) for name in names]
-    folder = options.out or found[0].folder
     with Grader() as grader:
-        results = [_evaluate(each, benchmarks, options, grader, folder, reuse) for each in found]
-    return Evaluation(folder, results)
+        scores = [_evaluate(each, benchmarks, options, grader, reuse) for each in found]
+    return Evaluation(options.out or found[0].folder, scores)
 
 
 def _evaluate(
-    model: models.Model,
-    benchmarks: list[Benchmark],
-    options: Options,
-    grader: Grader,
-    folder: Path,
-    reuse: Sequence[Path],
+    model: models.Model, benchmarks: list[Benchmark], options: Options, grader: Grader, reuse: Sequence[Path]
 ) -> ModelScores:
+    folder = options.out or model.folder
     device, dtype = models.choose_device(options.device)
     chat = bool(model.snapshot and model.snapshot.chat) if options.chat is None else options.chat
     named_as_chat = re.search("instruct|chat", Path(model.name).name.lower())
@@ -162,40 +150,39 @@ def _evaluate(
     result = ModelScores(model.name, model.step, models.weights_id(model), [])
 
     @functools.cache
-    def backend() -> Any:
-        from maple_train.data.chat import stop_at_end_of_turn
+    def load() -> Any:
         from maple_train.evaluation.harness import wrap
 
-        llm, tokenizer = models.load(model, device, dtype, options.trust_remote_code)
-        if chat and tokenizer.chat_template:
-            stop_at_end_of_turn(llm, tokenizer)
-        return wrap(llm, tokenizer)
+        return wrap(*models.load(model, device, dtype, options.trust_remote_code), chat)
 
-    def run(benchmark: Benchmark, metric: str, items: list[Item]) -> list[dict[str, Any]]:
+    def run(benchmark: Benchmark, metric: str, items: list[Item]) -> list[Record]:
         from maple_train.evaluation import harness  # Slow to import, and a finished job needs none of it.
 
         if metric == "bpb":
-            return harness.bits_per_byte(backend(), items)
+            return harness.bits_per_byte(load(), items)
         if items[0].choices:
-            return harness.choose_options(backend(), benchmark, items, chat)
-        return harness.generate_answers(backend(), benchmark, items, chat, grader, options.max_new_tokens)
+            return harness.choose_options(load(), benchmark, items, chat)
+        records = harness.generate_answers(load(), benchmark, items, chat, options.max_new_tokens)
+        return [_graded(record, grader) for record in records]
 
-    for benchmark in benchmarks:
-        for metric in options.metrics:
-            settings = _settings(benchmark, metric, options, chat)
-            name = f"items/{benchmark.name}-{metric}-{_hash([FORMAT, result.weights, dtype, settings])}.jsonl"
-            step = "" if model.step is None else f" at step {model.step}"
-            records = _outputs(
-                benchmark.items[: options.limit],
-                folder / name,
-                [other / name for other in reuse],
-                functools.partial(run, benchmark, metric),
-                options.batch_size,
-                f"{model.name}{step}: {SOURCES[benchmark.name].title} {METRICS[metric]}",
-            )
-            result.scores.append(_score(benchmark, metric, settings, name, records))
-            save_result(folder, result)
+    step = "" if model.step is None else f" at step {model.step}"
+    for benchmark, metric in itertools.product(benchmarks, options.metrics):
+        settings = _settings(benchmark, metric, options, chat)
+        name = f"items/{benchmark.name}-{metric}-{_hash([FORMAT, result.weights, dtype, settings])}.jsonl"
+        items = benchmark.items[: options.limit]
+        saved = {key: r for each in (*reuse, folder) for key, r in results.read_outputs(each / name).items()}
+        if "max_new_tokens" in settings:  # An earlier release may have graded these differently.
+            saved |= {item.id: _graded(saved[item.id], grader) for item in items if item.id in saved}
+        label = f"{model.name}{step}: {SOURCES[benchmark.name].title} {METRICS[metric]}"
+        compute = functools.partial(run, benchmark, metric)
+        records = _complete(saved, items, folder / name, compute, options.batch_size, label)
+        result.scores.append(_score(benchmark, metric, settings, name, records))
+        results.save_result(folder, result)
     return result
+
+
+def _graded(record: Record, grader: Grader) -> Record:
+    return record | dataclasses.asdict(grader.mark(record["response"], record["gold"]))
 
 
 def _settings(benchmark: Benchmark, metric: str, options: Options, chat: bool) -> dict[str, Any]:
@@ -206,32 +193,34 @@ def _settings(benchmark: Benchmark, metric: str, options: Options, chat: bool) -
     return settings if benchmark.items[0].choices else settings | {"max_new_tokens": options.max_new_tokens}
 
 
-def _outputs(
+def _complete(
+    saved: dict[str, Record],
     items: list[Item],
     file: Path,
-    other_files: list[Path],
-    run: Callable[[list[Item]], list[dict[str, Any]]],
+    run: Callable[[list[Item]], list[Record]],
     batch_size: int,
     label: str,
-) -> list[dict[str, Any]]:
-    """A record for each item: from `file`, from `other_files`, or computed and saved a batch at a time."""
-    saved = read_outputs(file)
-    for other in other_files:
-        append_outputs(file, [record for key, record in read_outputs(other).items() if key not in saved])
-        saved = read_outputs(file)
+) -> list[Record]:
+    """A record for each item. `file` gets those already `saved`, then the others a batch at a time."""
+    write_atomically(file, _json_lines(saved.values()))
     todo = sorted((item for item in items if item.id not in saved), key=lambda item: -len(item.question))
     if todo:
         with progress(label, len(items), "items", done=len(items) - len(todo)) as meter:
             for start in range(0, len(todo), batch_size):
                 records = run(todo[start : start + batch_size])
-                append_outputs(file, records)
+                with file.open("a") as stream:
+                    stream.write(_json_lines(records))
                 saved |= {record["id"]: record for record in records}
                 meter.advance(len(records))
     return [saved[item.id] for item in items]
 
 
+def _json_lines(records: Iterable[Record]) -> str:
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
 def _score(
-    benchmark: Benchmark, metric: str, settings: dict[str, Any], outputs: str, records: list[dict[str, Any]]
+    benchmark: Benchmark, metric: str, settings: dict[str, Any], file: str, records: list[Record]
 ) -> Score:
     items: dict[str, tuple[float, float]]
     if metric == "bpb":
@@ -240,13 +229,10 @@ def _score(
     else:
         items = {record["id"]: (int(record["correct"]), 1) for record in records}
         estimate = wilson(sum(record["correct"] for record in records), len(records))
-    notes = _notes(benchmark, metric, records)
-    return Score(
-        benchmark.name, metric, estimate.value, estimate.low, estimate.high, settings, notes, outputs, items
-    )
+    return Score(benchmark.name, metric, *estimate, settings, _notes(benchmark, metric, records), file, items)
 
 
-def _notes(benchmark: Benchmark, metric: str, records: list[dict[str, Any]]) -> list[str]:
+def _notes(benchmark: Benchmark, metric: str, records: list[Record]) -> list[str]:
     """Each way in which this score differs from the full benchmark under the stated settings."""
     notes = []
     if benchmark.set_aside:

@@ -216,11 +216,14 @@ RIGHT += [
     (r"\boxed{\frac12 bh}", r"\frac{bh}{2}"),
     (r"\boxed{100\%}", "1"),
     (r"\boxed{12.5\%}", "12.5"),
+    (r"\boxed{12 to go}", "12"),
+    (r"\boxed{5 dollars an hour}", "5"),
+    (r"\boxed{7 on the shelf}", "7"),
     (r"\boxed{1e-7}", "0.0000001"),
     (r"\boxed{2×3 ÷ 4}", "1.5"),
     (r"\boxed{2*sqrt(2)}", r"\sqrt8"),
 ]
-WRONG += [(r"\boxed{0.0000012}", "0.0000014")]
+WRONG += [(r"\boxed{0.0000012}", "0.0000014"), (r"\boxed{2 at}", "2"), (r"\boxed{5 at least}", "5")]
 
 
 @pytest.fixture(scope="module")

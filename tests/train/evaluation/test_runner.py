@@ -163,6 +163,16 @@ def test_resuming_keeps_saved_outputs_and_redoes_a_torn_one(tiny_llama, options)
     assert len(after) == len(list(map(json.loads, file.read_text().splitlines()))) == 6
 
 
+def test_resuming_grades_saved_responses_again(tiny_llama, options):
+    options = dataclasses.replace(options, metrics=["accuracy"], limit=1)
+    first = evaluate(tiny_llama, options)
+    file = first.folder / first.score("gsm8k").outputs
+    record = json.loads(file.read_text())
+    write_rows(file, [record | {"response": f"#### {record['gold']}", "correct": False}])
+    assert evaluate(tiny_llama, options).score("gsm8k").value == 1
+    assert json.loads(file.read_text())["correct"] is True
+
+
 def test_other_weights_or_settings_never_reuse_outputs(tiny_llama, options, tmp_path):
     llm, tokenizer = load(tiny_llama)
     options = dataclasses.replace(options, limit=2)
