@@ -123,7 +123,8 @@ def _forest_plot(rows: dict[str, dict[tuple[str, str], Difference]]) -> Figure:
                 colour, fill = (COLOURS[0], COLOURS[0]) if d.distinguishable else ("0.45", "white")
                 ax.plot(scaled(metric, [d.low, d.high]), [y, y], color=colour)
                 ax.plot(scaled(metric, d.value), y, "o", color=colour, mfc=fill)
-        ax.set_yticks(range(len(rows)), list(rows), visible=ax.get_subplotspec().is_first_col())
+        ax.set_yticks(range(len(rows)), list(rows))
+        ax.tick_params(labelleft=ax.get_subplotspec().is_first_col())
         ax.locator_params(axis="x", nbins=5)
         hint = "better →" if metric == "accuracy" else "← better"
         ax.set(title=title(task, metric), ylim=(len(rows) - 0.5, -0.5), xlabel=hint)
