@@ -66,7 +66,8 @@ class Commits:
         if self.sizes or not self._repository.has(CARD, shown):
             changed[CARD] = shown
         additions = [self._addition(path, content) for path, content in changed.items()]
-        if operations := [*self._uncommitted, *additions, *map(CommitOperationDelete, now)]:
+        operations: list[Operation] = [*self._uncommitted, *additions, *map(CommitOperationDelete, now)]
+        if operations:
             self._commit(operations, message)
 
         cleaning: list[Operation] = [CommitOperationDelete(path) for path in later]
