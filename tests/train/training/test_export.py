@@ -130,7 +130,7 @@ def test_a_later_stage_that_cannot_fit_is_warned_of_before_step_one(make_config,
 
 
 def test_a_runs_held_out_pages_are_of_documents_that_it_never_trained_on(make_config, trained_run):
-    (pool,) = make_plan(make_config()).inputs.training["image"].pools
+    (pool,) = make_plan(make_config()).stages[0].inputs.training["image"].pools
     held = {page.doc_id for page in open_run(trained_run).held_out_pages(2)}
     assert held
     assert not held & {pool.read(int(page)).doc_id for page in pool.pages}
