@@ -14,12 +14,12 @@ from numcodecs import zstd
 from numpy.typing import NDArray
 
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
-_STORED_TYPES = {"INT32": np.dtype("<i4"), "FIXED_LEN_BYTE_ARRAY": np.dtype("<f2")}
+_STORED_TYPES = {"INT32": "<i4", "FIXED_LEN_BYTE_ARRAY": "<f2"}
 
 
 def decode_values(file: pa.NativeFile, chunk: pq.ColumnChunkMetaData) -> NDArray[Any] | None:
     """The values of a column chunk that has one data page, or None if pyarrow should decode it."""
-    dtype, count = _STORED_TYPES[chunk.physical_type], chunk.num_values
+    dtype, count = np.dtype(_STORED_TYPES[chunk.physical_type]), chunk.num_values
     if count < 2:  # An empty list counts as one value.
         return None
     start = chunk.dictionary_page_offset or chunk.data_page_offset
