@@ -86,12 +86,13 @@ class Dataset:
 
     def __getitem__(self, position: int) -> Page:
         at = self._position(position)
+        index, doc = self.index, self.index.doc[at]
         with self._reading(at) as (shard, row):
-            page = shard.page(row)
-            if page_checksum(page) != self.index.checksum[at]:
+            page = shard.page(row, doc_id=index.doc_ids[doc], number=int(index.number[at]))
+            if page_checksum(page) != index.checksum[at]:
                 raise ValueError("a page's checksum does not match")
             self._check_text(page.text, at)
-        document = self.index.files[self.index.doc[at]]
+        document = int(index.files[doc])
         source, metadata = (self._documents[name][document].as_py() for name in ("source", "metadata"))
         return dataclasses.replace(page, source=source, metadata=json.loads(metadata))
 

@@ -109,9 +109,10 @@ class ShardReader:
             else ParquetShard(store, path, manifest.format_version)
         )
 
-    def page(self, row: int) -> Page:
-        """The page without its source and metadata, which the files table holds."""
-        return page_from_values(self._container.read(row, self._fields))
+    def page(self, row: int, **known: Any) -> Page:
+        """The page without its source and metadata. Fields whose values are `known` are not read."""
+        fields = [field for field in self._fields if field.name not in known]
+        return page_from_values(self._container.read(row, fields) | known)
 
     def text(self, row: int) -> str:
         return str(

@@ -46,7 +46,9 @@ def encode_array(
     total = shape[0] * row_bytes
     count = math.ceil(total / _PLAIN_CHUNK_BYTES)
     if compress:
-        options = {"cname": "zstd", "clevel": 1, "typesize": item_bytes, "blocksize": 0}
+        # Latents and text need zstd's entropy coding. lz4 does nearly as well on the rest, and reads faster.
+        name, level = ("zstd", 1) if step or len(shape) == 1 else ("lz4", 9)
+        options = {"cname": name, "clevel": level, "typesize": item_bytes, "blocksize": 0}
         codecs.append({"name": "blosc", "configuration": options | {"shuffle": "shuffle"}})
         blosc = numcodecs.Blosc(shuffle=numcodecs.Blosc.SHUFFLE, **options)
         count = max(math.ceil(total / _LARGEST_CHUNK_BYTES), min(len(parts), total // _SMALLEST_CHUNK_BYTES))
@@ -97,7 +99,7 @@ def _with_checksum(data: bytes) -> bytes:
 
 def _checked(stored: bytes) -> bytes:
     data = stored[:-_CRC_BYTES]
-    if _with_checksum(data) != stored:
+    if google_crc32c.value(data) != int.from_bytes(stored[-_CRC_BYTES:], "little"):
         raise ValueError("a chunk's checksum does not match")
     return data
 

@@ -65,12 +65,21 @@ class Store:
 
     def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes:
         """The whole file, or its bytes from `start` to `end` if both are given."""
+        path = self.local_path(name)
+        if path and start is not None and end is not None:
+            # A page takes several such reads, and a file object would triple the cost of each.
+            try:
+                descriptor = os.open(path, os.O_RDONLY)
+                try:
+                    return os.pread(descriptor, end - start, start)
+                finally:
+                    os.close(descriptor)
+            except OSError:
+                with self._errors("read", name):
+                    raise
         with self._errors("read", name):
-            if path := self.local_path(name):
-                if start is None or end is None:
-                    return path.read_bytes()
-                with open(path, "rb", buffering=0) as file:
-                    return os.pread(file.fileno(), end - start, start)
+            if path:
+                return path.read_bytes()
             filesystem, key = self._resolve(name)
             return bytes(filesystem.cat_file(key, start=start, end=end))
 
