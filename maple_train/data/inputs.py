@@ -180,7 +180,7 @@ class DataOpener:
             f"the text layer of {dataset.location}",
             lambda: encode_pieces(self.tokenizer, (Piece(dataset.text(page).strip()) for page in pages)),
         )
-        if not pool.tokens:
+        if not pool.tokens and self.config.uses("text"):
             logger.warning("No page of %s has a text layer, so it gives no text.", dataset.location)
         return _split(pool, held[pool.document], document_hashes(dataset)[pool.document])
 
