@@ -1,11 +1,11 @@
 """Takes the marks of typesetting out of words: ligatures, loose accents and line-end hyphens."""
 
+import bisect
 import functools
+import gzip
 import re
 import unicodedata
-from collections.abc import Container
-
-from spellchecker import SpellChecker
+from importlib import resources
 
 from maple_data.pages.text.kinds import ACCENTS
 
@@ -82,18 +82,27 @@ def _is_english_compound(head: str, tail: str, context: str) -> bool:
     """Whether both parts are English words, but not when joined, and the text around them is English."""
     if min(len(head), len(tail)) < 3 or head in _PREFIXES:
         return False
-    words = _english_words()
+    if not (_is_english(head) and _is_english(tail)):
+        return False
     # "non-" may be written either way, so the hyphen on the page stays.
-    if (
-        head not in words
-        or tail not in words
-        or (head + tail in words and (head != "non" or tail == "sense"))
-    ):
+    if _is_english(head + tail) and (head != "non" or tail == "sense"):
         return False
     neighbours = re.findall(r"[^\W\d_]{4,}", context.lower())
-    return sum(word in words for word in neighbours) >= 0.7 * len(neighbours)
+    return sum(map(_is_english, neighbours)) >= 0.7 * len(neighbours)
+
+
+def _is_english(word: str) -> bool:
+    """Search the word list in place. Loading it with SpellChecker costs each renderer 0.3 s and 37 MB."""
+    listing, wanted = _word_list(), word.encode()
+
+    def word_after(offset: int) -> bytes:
+        start = listing.find(b'\n"', offset)
+        return listing[start + 2 : listing.find(b'"', start + 2)] if start >= 0 else b"\xff"
+
+    return word_after(bisect.bisect_left(range(len(listing)), wanted, key=word_after)) == wanted
 
 
 @functools.cache
-def _english_words() -> Container[str]:
-    return SpellChecker(language="en").word_frequency.dictionary
+def _word_list() -> bytes:
+    """pyspellchecker's English words: a JSON object with its keys sorted, one on each line."""
+    return gzip.decompress((resources.files("spellchecker") / "resources" / "en.json.gz").read_bytes())

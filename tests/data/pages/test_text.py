@@ -3,8 +3,10 @@ import unicodedata
 
 import pymupdf
 import pytest
+from spellchecker import SpellChecker
 
 from maple_data.pages.text import extract_text, repair_text
+from maple_data.pages.text.repair import _is_english
 
 
 @pytest.mark.parametrize(
@@ -50,6 +52,13 @@ def test_typesetting_is_taken_out_of_words(raw, repaired):
 )
 def test_mathematics_code_and_lines_are_left_alone(text):
     assert repair_text(text) == text
+
+
+def test_the_word_list_is_searched_as_its_library_reads_it():
+    words = sorted(SpellChecker().word_frequency.dictionary)
+    sample = [*words[::150], words[-1]]
+    assert all(map(_is_english, sample))
+    assert not any(_is_english(f"{word}qx") for word in sample)
 
 
 def test_repair_loses_no_letter_and_gives_valid_text():
