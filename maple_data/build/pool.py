@@ -55,9 +55,9 @@ class Workers(contextlib.ExitStack):
 
     def _may_skip_ray(self) -> bool:
         """Only to add to a finished dataset, on this machine, with the encoder that needs no torch."""
-        config, manifest = self._setup.config, self._setup.manifest
-        int8 = manifest.vae.kind == PAGE_KIND and config.device == "cpu" and not manifest.settings.lossless
-        return int8 and manifest.tables is not None and not config.ray_address and not is_connected()
+        setup = self._setup
+        on_a_cluster = setup.config.ray_address or is_connected()
+        return setup.wants_int8 and setup.manifest.tables is not None and not on_a_cluster
 
 
 class InProcessPool:
@@ -108,6 +108,11 @@ class ActorPool:
             logger.info("Waiting for Ray to start a worker.")
         while not self._idle:
             self._poll()
+        if setup.wants_int8 and not self.vae.in_int8:  # The workers' own warning does not reach the driver.
+            logger.warning(
+                "This page VAE is not accurate enough in int8, so it runs in floating point, "
+                "which is slower and takes more memory."
+            )
 
     def run(
         self, method: str, next_job: Callable[[], Job | None], *arguments: Any

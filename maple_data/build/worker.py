@@ -36,7 +36,7 @@ from maple_data.pages.contamination import Questions
 from maple_data.pages.filters import drop_reason
 from maple_data.pages.outcome import PageOptions, PdfError
 from maple_data.pages.sandbox import Sandbox
-from maple_data.vae import TILE, NonFiniteLatents, load_encoder
+from maple_data.vae import PAGE_KIND, TILE, NonFiniteLatents, load_encoder
 
 _PROBE = f"{WORK}/probe"
 # A job that reaches either limit returns its unfinished part. They bound memory and the work lost to a kill.
@@ -55,6 +55,12 @@ class WorkerSetup:
     sample_input: str | None
     """An input file that the driver can see, to check that the worker can too."""
 
+    @property
+    def wants_int8(self) -> bool:
+        """Whether `load_encoder` will try the int8 encoder, which needs no torch."""
+        is_page_vae = self.manifest.vae.kind == PAGE_KIND
+        return is_page_vae and self.config.device == "cpu" and not self.manifest.settings.lossless
+
 
 @dataclass(frozen=True)
 class VaeInfo:
@@ -63,6 +69,7 @@ class VaeInfo:
     record: VaeRecord
     tile_seconds: float | None
     """The time to encode a tile, for a VAE that works on tiles."""
+    in_int8: bool
 
 
 @dataclass
@@ -110,7 +117,9 @@ class Worker:
             settings.max_tiles, vae.cell, settings.images, config.max_image_megapixels * 1e6
         )
         record = setup.manifest.vae.changed(cell=vae.cell, channels=vae.channels)
-        return VaeInfo(record, None if vae.per_cell else self._time_one_tile())
+        return VaeInfo(
+            record, None if vae.per_cell else self._time_one_tile(), not hasattr(vae, "decode_cells")
+        )
 
     def scan(self, files: Sequence[InputFile]) -> list[FileRecord]:
         """Hash files and count their pages, in order: at least one file, and as many as time allows."""
