@@ -6,12 +6,15 @@ import json
 import os
 import secrets
 import socket
+import sys
 import time
+import types
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from maple_core.errors import MapleError
 from maple_core.files import InputFile, is_url
@@ -90,6 +93,24 @@ def output_probe(location: str) -> Iterator[bytes]:
     store.delete([_PROBE])
 
 
+def keep_pandas_unloaded() -> None:
+    """Stop pyarrow from importing pandas only to test a list's type, which costs 0.4 seconds and 40 MB.
+
+    pyarrow tries that import once, so the first try is made to fail. Afterwards pandas still imports, but
+    `pa.array` takes a Series for a plain sequence: call this only in a process that is the build's own.
+    """
+
+    def find_spec(name: str, *_: Any) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name=name)
+
+    sys.meta_path.insert(0, finder := types.SimpleNamespace(find_spec=find_spec))
+    try:
+        pa.array([0])
+    finally:
+        sys.meta_path.remove(finder)
+
+
 class Worker:
     """Call `start` first and `stop` last, even if `start` has failed."""
 
@@ -101,6 +122,7 @@ class Worker:
         config, settings, device = setup.config, setup.manifest.settings, setup.config.device
         self._config, self._settings, self._store = config, settings, open_store(setup.location)
         if probe is not None:
+            keep_pandas_unloaded()
             self._check_access(setup, probe)
             device = device.partition(":")[0]  # Ray shows each worker only its own GPU.
         # Before the VAE, so that the renderer's process starts while the VAE loads.

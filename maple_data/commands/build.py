@@ -92,6 +92,9 @@ def build(
                 raise ModuleNotFoundError(name=module)
         from maple_core.settings import read_yaml, validate
         from maple_data.build import BuildConfig, build, estimate
+        from maple_data.build.worker import keep_pandas_unloaded
+
+        keep_pandas_unloaded()
 
         # Flags that were not given must not hide the config file's values.
         given = {name: value for name, value in context.params.items() if name in BuildConfig.model_fields}

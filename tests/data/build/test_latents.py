@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 
 import numpy as np
 import pymupdf
@@ -13,6 +14,7 @@ from maple_data.dataset import verify
 from maple_data.pages.foreground import detect_foreground
 from maple_data.pages.render import render_page
 from maple_data.vae import load_vae
+from maple_data.vae.page import BUILT_IN, load_network, save_network
 from tests.pages import ledger, rows
 from tests.pdfs import write_book, write_pdf
 from tests.programs import command_line, maple_data
@@ -97,3 +99,24 @@ def test_a_large_addition_moves_on_to_ray(run, tmp_path):
         done.stderr.index("Reading") < done.stderr.index("Starting workers") < done.stderr.index("Building")
     )
     assert open_dataset(tmp_path / "out").summary()["pages"] == 301
+
+
+def test_a_vae_that_is_inaccurate_in_int8_is_reported(run, tmp_path, caplog):
+    network = load_network(BUILT_IN)
+    network.grey.out.weight.data *= 3
+    save_network(network, tmp_path / "vae")
+    write_pdf(tmp_path / "in/a.pdf", "text")
+    assert run(vae=tmp_path / "vae").new_written == 1
+    assert caplog.text.count("runs in floating point") == 1
+
+
+def test_pyarrow_can_be_kept_from_importing_pandas():
+    program = """
+import sys, pyarrow as pa
+from maple_data.build.worker import keep_pandas_unloaded
+keep_pandas_unloaded()
+table = pa.Table.from_pylist([{"a": 1}])
+assert table["a"].to_numpy().tolist() == [1] and "pandas" not in sys.modules
+assert table.to_pandas()["a"].tolist() == [1]
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
