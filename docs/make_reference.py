@@ -42,6 +42,7 @@ OTHER_PUBLIC_NAMES = (
     "maple_data.pages.render.Rendered",
     "maple_data.pages.render.render_page",
     "maple_train.data.pages.Segment",
+    "maple_train.data.sequences.Sequences",
     "maple_train.evaluation.grader.Mark",
     "maple_train.evaluation.grader.grade",
     "maple_train.evaluation.results.Score",

@@ -16,12 +16,19 @@ Batch = TypeVar("Batch")
 
 # Not a dataclass: torch.compile reads every field of those, and would trace each set of lengths anew.
 class Sequences:
+    """Where each of several sequences lies, when they are packed end to end. Make one with `Sequences.of`."""
+
     def __init__(self, lengths: list[int], bounds: Tensor, positions: Tensor) -> None:
-        """int32 `bounds`: each sequence's start, then the total. `positions` [T] restart with each."""
-        self.lengths, self.bounds, self.positions = lengths, bounds, positions
+        self.lengths = lengths
+        """The number of tokens in each."""
+        self.bounds = bounds
+        """int32: each sequence's start, and then the total."""
+        self.positions = positions
+        """[T]: each token's place in its own sequence, from 0."""
 
     @classmethod
     def of(cls, lengths: Iterable[int]) -> Self:
+        """Sequences of these lengths, in this order."""
         sizes = [int(length) for length in lengths]
         bounds = np.cumsum([0, *sizes])
         positions = np.arange(bounds[-1]) - np.repeat(bounds[:-1], sizes)
