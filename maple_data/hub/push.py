@@ -12,7 +12,7 @@ from huggingface_hub import errors, get_token
 from huggingface_hub.utils import disable_progress_bars, httpx, validate_repo_id
 
 from maple_core.errors import UsageError
-from maple_core.terminal import progress
+from maple_core.terminal import counted, progress
 from maple_data.dataset import DamagedDataset, Dataset, verify
 from maple_data.dataset.format.tables import Shard
 from maple_data.dataset.layout import CARD, MANIFEST
@@ -70,7 +70,9 @@ def push(
         if not (license or split_card(old_card)[0].get("license")):
             logger.warning("The card names no licence. Set one with --license.")
         if not (checked := verify(local.location)).ok:
-            raise DamagedDataset(f"{checked.problems[0]} Nothing was uploaded. {checked.repair}")
+            first, *others = checked.problems
+            more = f" Found {counted(len(others), 'more problem')}." if others else ""
+            raise DamagedDataset(f"{first}{more} Nothing was uploaded. {checked.repair}")
         if not dry_run and not repository.exists:
             repository.create(public)
             # Someone may have created it meanwhile, or it may have been hidden from the first request.

@@ -27,24 +27,37 @@ class Limit:
 
 @dataclass(frozen=True)
 class PushReport:
-    """`files` and `bytes` are the whole dataset on the hub; `uploaded_*` is the part that it lacked."""
+    """What a call of `push` did. After a dry run, the counts are what it would have done."""
 
     repo_id: str
+    """The repository, as `user/name`."""
     url: str
+    """The repository's page on the hub."""
     revision: str | None
     """The commit to pin. None after a dry run."""
     public: bool
+    """Whether everyone may read it."""
     dry_run: bool
+    """Whether this was a dry run, which writes nothing to the hub."""
     pages: int
+    """Pages in the dataset."""
     files: int
+    """Files of the whole dataset on the hub."""
     bytes: int
+    """The total size of `files`."""
     uploaded_files: int
+    """Files that the hub lacked."""
     uploaded_bytes: int
+    """The total size of `uploaded_files`."""
     deleted_files: int
+    """Files of an earlier push that the dataset no longer needs."""
     commits: int
+    """Commits made. 0 if the hub was already up to date."""
     limits: list[Limit]
+    """How much of each of the hub's limits the push uses."""
 
     def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
         return dataclasses.asdict(self)
 
     def __str__(self) -> str:

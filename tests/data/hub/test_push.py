@@ -176,6 +176,14 @@ def test_a_damaged_dataset_is_not_pushed(hub, make_dataset):
     assert hub.repos == {}
 
 
+def test_further_damage_is_counted(hub, make_dataset):
+    dataset = make_dataset(format="hf")
+    for shard in sorted(dataset.glob("data/*/*.parquet"))[:3]:
+        shard.unlink()
+    with pytest.raises(DamagedDataset, match=r"Found 2 more problems\. Nothing was uploaded"):
+        push(dataset, REPO)
+
+
 def test_a_dataset_with_no_page_is_not_pushed(hub, make_dataset):
     dataset = make_dataset(1)
     remove(dataset, ["0.pdf"])
