@@ -30,15 +30,20 @@ def _files(path: str) -> list[str]:
     listing = find_files(
         path, lambda file, matched: matched if by_glob else content_suffix(file) in TABLE_SUFFIXES
     )
+    if listing.unlisted:  # Its questions would go unchecked, and the dataset would still count as clean.
+        raise MapleError(f"{listing.unlisted[0].path}: {listing.unlisted[0].error}")
     if not listing.files:
         is_folder = os.path.isdir(os.path.expanduser(path))
         raise MapleError(
             f"{path} holds no {', '.join(TABLE_SUFFIXES)} file." if is_folder else f"{path} does not exist."
         )
+    listing.warn_of_skipped(path)
     return sorted(file.path for file in listing.files)
 
 
 def _questions(row: Row) -> list[str]:
-    # A row may have a `question` beside its `problem`, and olympiad questions may share a `context`.
-    others = [text for text in (row.get("question"), row.get("context")) if isinstance(text, str)]
+    # A row may have a `question` beside its `problem`, or a `query` beside a `prompt` that every row has.
+    # Olympiad questions may share a `context`.
+    texts = (row.get("question", "query"), row.get("context"))
+    others = [text for text in texts if isinstance(text, str)]
     return list(dict.fromkeys([benchmark_question(row), *others]))

@@ -1,4 +1,5 @@
 import json
+import os
 import pickle
 import random
 import subprocess
@@ -156,3 +157,32 @@ def test_a_blank_question_column_does_not_hide_the_problem(tmp_path):
     problem = "How many positive whole-number divisors does 196 have?"
     (tmp_path / "q.csv").write_text(f"question,problem\n,{problem}\n")
     assert load_questions([str(tmp_path / "q.csv")]).match(f"Exercise 4. {problem}") == "q.csv:2"
+
+
+@pytest.mark.parametrize("pattern", ["", "**/*.jsonl"])
+def test_a_subfolder_that_cannot_be_listed_is_an_error(tmp_path, monkeypatch, pattern):
+    (tmp_path / "locked").mkdir()
+    write(tmp_path / "q.jsonl", ["How many positive whole-number divisors does 196 have?"])
+    scandir = os.scandir
+
+    def refuse(path):
+        if str(path).endswith("locked"):
+            raise PermissionError(13, "Permission denied")
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", refuse)
+    with pytest.raises(UsageError, match="locked: The folder cannot be listed: Permission denied"):
+        load_questions([str(tmp_path / pattern)])
+
+
+def test_files_of_other_kinds_in_a_folder_are_named(tmp_path, caplog):
+    write(tmp_path / "q.jsonl", ["How many positive whole-number divisors does 196 have?"])
+    (tmp_path / "more.txt").write_text("How many positive whole-number divisors does 225 have?")
+    assert len(load_questions([str(tmp_path)])) == 1
+    assert "left out 1 file of other kinds" in caplog.text and "more.txt" in caplog.text
+
+
+def test_a_prompt_column_does_not_hide_the_query(tmp_path):
+    query = "How many positive whole-number divisors does 196 have?"
+    (tmp_path / "q.csv").write_text(f"prompt,query\nAnswer the question below and show every step.,{query}\n")
+    assert load_questions([str(tmp_path / "q.csv")]).match(f"Exercise 4. {query}") == "q.csv:2"
