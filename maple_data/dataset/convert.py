@@ -61,7 +61,8 @@ def convert(
         transaction.publish()
     if old.format_version == 1:
         logger.warning(
-            "Upgraded from format version 1, which has no word boxes. To get them, rebuild from the PDFs."
+            "Upgraded from format version 1, which has no word boxes. To get them, rebuild from the PDFs "
+            "into a new folder."
         )
     if new.latent_step != old.latent_step:
         logger.warning("Latents were rounded to multiples of %s, so the fingerprint is new.", new.latent_step)

@@ -67,6 +67,7 @@ def read_glyphs(content: pymupdf.DisplayList) -> tuple[Glyphs, Characters] | Non
     direction, vertical = lines["direction"].repeat(lengths), lines["vertical"].repeat(lengths)
     quad = records["quad"].T.copy()
     usable = (np.abs(quad).max(axis=0) < _MAX_POINTS) & (records["size"] > 1 / _MAX_POINTS)
+    usable &= np.abs(direction) > 0.5  # Text that is scaled to no width has no direction.
     if not usable.all():
         records, direction, vertical, quad = (
             records[usable],

@@ -286,3 +286,19 @@ def test_a_real_two_column_paper_is_read_by_column(test_data):
     text = extract_text(pymupdf.open(test_data / "formats" / "multicolumn.pdf")[0])
     assert text.startswith("Two-Column Document with Lorem Ipsum")
     assert text.index("Nulla malesuada porttitor diam") < text.index("Quisque ullamcorper placerat ipsum")
+
+
+def test_text_scaled_to_no_width_does_not_cost_the_page_its_other_text():
+    flat = "q BT /F 900 Tf 0 Tz .7 .7 -.7 .7 300 700 Tm (a ghfgg) Tj -100 Tz /F 12 Tf (cacdh) Tj ET Q"
+    page = drawn_page(flat, *paragraph(RIVER, y=300))
+    document, unicode = (
+        page.parent,
+        {"a": "0338", "c": "05b8", "d": "200d", "f": "05d1", "g": "0000", "h": "0001"},
+    )
+    pairs = " ".join(f"<{ord(letter):02x}> <{code}>" for letter, code in unicode.items())
+    table = document.get_new_xref()
+    document.update_object(table, "<<>>")
+    codes = "1 begincodespacerange <00> <ff> endcodespacerange"
+    document.update_stream(table, f"{codes} 6 beginbfchar {pairs} endbfchar".encode())
+    document.xref_set_key(page.get_fonts()[0][0], "ToUnicode", f"{table} 0 R")
+    assert "summer" in extract_text(pymupdf.open("pdf", document.tobytes())[0])
