@@ -105,10 +105,6 @@ def random_reads(location: Path) -> float:
     return len(order) / (time.perf_counter() - start)
 
 
-def folder_bytes(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-
-
 def compare(folder: Path, scratch: Path) -> None:
     def peer(name: str) -> tuple[float, int]:
         run = measure(
@@ -169,13 +165,6 @@ def compare(folder: Path, scratch: Path) -> None:
             ["Peak memory of a worker with its renderer", f"{max(ours.worker_mb, parquet.worker_mb):.0f} MB"],
             ["Peak memory of the driver", f"{ours.driver_mb:.0f} MB"],
             ["Stored size of a page", f"{ours.result['bytes'] / ours.result['written'] / 1000:.0f} kB"],
-            *(
-                [
-                    f"Stored bytes a token, all files, {name}",
-                    f"{folder_bytes(scratch / name) / ours.result['tokens']:.1f}",
-                ]
-                for name in ("zarr", "hf")
-            ),
             *(
                 [f"Random pages a second on one core, {name}", f"{random_reads(scratch / name):,.0f}"]
                 for name in ("zarr", "hf")

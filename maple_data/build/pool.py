@@ -49,7 +49,10 @@ class Workers(contextlib.ExitStack):
             return self._pool
         self.close()
         start = time.monotonic()
-        self._pool = (InProcessPool if small and self._may_skip_ray() else ActorPool)(self._setup, self)
+        if small and self._may_skip_ray():
+            self._pool = InProcessPool(self._setup, self)
+        else:
+            self._pool = ActorPool(self._setup, self)
         self.startup_seconds += time.monotonic() - start
         return self._pool
 
