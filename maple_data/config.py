@@ -51,7 +51,7 @@ class BuildConfig(Section):
     images: bool | None = None
     """Also store each page as a PNG, for the pixel loss. Default: false."""
     lossless: bool | None = None
-    """Keep a page VAE's latents at full precision: a slower build, and over twice the size. Default: false."""
+    """Keep a page VAE's latents at full precision: slower, and over twice the size. Default: false."""
     min_tokens: PositiveInt | None = None
     """Drop pages with fewer foreground cells. Default: 1."""
     max_tokens: PositiveInt | None = None

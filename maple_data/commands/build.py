@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import itertools
+import os
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -90,6 +91,8 @@ def build(
         for module in ("ray", "pymupdf", "cv2"):  # Or the error would come late, from another process.
             if importlib.util.find_spec(module) is None:
                 raise ModuleNotFoundError(name=module)
+        # numpy's matrices here are small, so its other threads would only spin. It reads this at import.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         from maple_core.settings import read_yaml, validate
         from maple_data.build import BuildConfig, build, estimate
         from maple_data.build.worker import keep_pandas_unloaded
