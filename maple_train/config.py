@@ -24,7 +24,9 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
 Decay = Literal["none", "cosine", "linear"]
-StageKind = Literal["warmup", "joint", "text", "sft"]
+StageKind = Literal["read", "warmup", "joint", "text", "sft"]
+VISUAL_STAGES = ("read", "warmup")
+"""The kinds of stage that leave the LLM as it is."""
 
 TEXT_LAYER = "pages"
 """As a source of text: the text layer of `data.pages`."""
@@ -32,7 +34,10 @@ BUILT_IN_OBJECTIVES = {
     "masked": "maple_train.objectives.masked:Masked",
     "next": "maple_train.objectives.next_cell:NextCell",
     "literal": "maple_train.objectives.literal:Literal",
+    "contrastive": "maple_train.objectives.contrastive:Contrastive",
+    "read": "maple_train.objectives.read:Reading",
 }
+DIFFUSION_OBJECTIVES = ("masked", "next", "literal")
 STAGE_SECTIONS = ("data", "objective", "loss")
 """The sections that a stage may have its own version of."""
 
@@ -111,7 +116,7 @@ class DiffusionOptions(Section):
     """The options of the objectives `masked`, `next` and `literal`."""
 
     kind: Name = "masked"
-    """masked predicts hidden cells, next the following cell; literal is a control. Or your module:Name."""
+    """masked (hidden cells), next (the next cell), literal (a control), contrastive, or module:Name."""
     mask_ratio: Annotated[float, Field(gt=0, lt=1)] = 0.7
     """Share of a page's foreground cells that masked hides."""
     use_llm: bool = True
@@ -134,15 +139,23 @@ Objective = DiffusionOptions  # Its name in release 0.1.
 
 
 class PluginOptions(Section):
-    """The options of a user's objective. Its class checks them when a run starts."""
+    """The options of any other objective. Its class checks them when a run starts."""
 
     model_config = ConfigDict(extra="allow")
     kind: str
 
 
+def checks_own_options(kind: Any) -> bool:
+    return (
+        isinstance(kind, str)
+        and kind not in DIFFUSION_OBJECTIVES
+        and (":" in kind or kind in BUILT_IN_OBJECTIVES)
+    )
+
+
 def _objective_options(value: Any, built_in: ValidatorFunctionWrapHandler) -> Any:
     kind = value.get("kind") if isinstance(value, dict) else getattr(value, "kind", None)
-    return PluginOptions(**dict(value)) if isinstance(kind, str) and ":" in kind else built_in(value)
+    return PluginOptions(**dict(value)) if checks_own_options(kind) else built_in(value)
 
 
 ObjectiveOptions = SerializeAsAny[Annotated[DiffusionOptions, WrapValidator(_objective_options)]]
@@ -240,11 +253,11 @@ class OptimizerConfig(Section):
 
 class Stage(Section):
     kind: StageKind
-    """warmup trains the visual modules alone; joint trains on pages and text; text and sft on text alone."""
+    """read trains the reader, warmup the visual modules, joint those and the LLM; text and sft the LLM."""
     steps: Count | None = None
     """Optimiser steps in the stage."""
     epochs: Positive | None = None
-    """Passes over the stage's pages (warmup, joint), text or sft rows, in place of steps."""
+    """Passes over the stage's pages (read, warmup, joint), text or sft rows, in place of steps."""
     image_ratio: Share = 2 / 3
     """The paper's rho: the chance that a joint step is an image batch."""
     lr: NonNegative | None = None
@@ -268,11 +281,11 @@ class Stage(Section):
         if self.kind == "joint":
             both = {"image": self.image_ratio, "text": 1 - self.image_ratio}
             return {stream: share for stream, share in both.items() if share > 0}
-        return {"image" if self.kind == "warmup" else self.kind: 1.0}
+        return {self.kind if self.trains_llm else "image": 1.0}
 
     @property
     def trains_llm(self) -> bool:
-        return self.kind != "warmup"
+        return self.kind not in VISUAL_STAGES
 
 
 class CheckpointConfig(Section):
@@ -348,7 +361,10 @@ class TrainConfig(Section):
     def for_stage(self, index: int) -> Self:
         """This config with the stage's own `data`, `objective` and `loss` in place of the run's."""
         own = {name: getattr(self.stages[index], name) for name in STAGE_SECTIONS}
-        return self.model_copy(update={name: section for name, section in own.items() if section})
+        config = self.model_copy(update={name: section for name, section in own.items() if section})
+        if self.stages[index].kind != "read":
+            return config
+        return config.model_copy(update={"objective": config.objective.model_copy(update={"kind": "read"})})
 
     def uses(self, stream: str) -> bool:
         """Whether any stage trains on `image`, `text` or `sft` batches."""
@@ -379,11 +395,14 @@ class TrainConfig(Section):
 
 def inherit(stage: Any, run: dict[str, Any]) -> Any:
     """The raw values of `stage`, with the keys that its own sections leave out taken from `run`'s."""
+    if isinstance(stage, Stage):
+        stage = stage.model_dump(exclude_unset=True)
     if not isinstance(stage, dict):
         return stage
     stage = dict(stage)
     for name in STAGE_SECTIONS:
         own, shared = stage.get(name), run.get(name)
+        own = own.model_dump(exclude_unset=True) if isinstance(own, Section) else own
         if isinstance(own, dict) and isinstance(shared, dict | Section):
             kind = dict(shared).get("kind", "masked")
             stage[name] = dict(shared) | own if own.get("kind", kind) == kind else own

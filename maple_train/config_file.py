@@ -20,7 +20,7 @@ from maple_core.settings import (
     read_with_extends,
 )
 from maple_core.textfiles import TABLE_SUFFIXES, content_suffix
-from maple_train.config import TEXT_LAYER, LossWeights, ModelConfig, TrainConfig, inherit
+from maple_train.config import TEXT_LAYER, LossWeights, ModelConfig, TrainConfig, checks_own_options, inherit
 
 DOCUMENT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", ".tex")
 TEXT_SUFFIXES = DOCUMENT_SUFFIXES + TABLE_SUFFIXES
@@ -96,7 +96,9 @@ def _conflicts(values: dict[str, Any]) -> Iterator[str]:
     if isinstance(values.get("model"), dict) and not (model.get("llm") or model.get("start_from")):
         yield "model.llm: is required, unless model.start_from names an earlier run."
     losses = list(LossWeights.model_fields)
-    has_plugin = any(":" in str(_mapping(scope.get("objective")).get("kind")) for scope in scopes.values())
+    has_plugin = any(
+        checks_own_options(_mapping(scope.get("objective")).get("kind")) for scope in scopes.values()
+    )
     for prefix, scope in scopes.items():
         if TEXT_LAYER in _paths(scope.get("data"), "text") and not scope["data"].get("pages"):
             yield (
@@ -106,6 +108,9 @@ def _conflicts(values: dict[str, Any]) -> Iterator[str]:
         for name in _mapping(scope.get("loss")):
             if not has_plugin and name not in losses:
                 yield f"{prefix}loss.{name}: unknown key. {nearest(str(name), losses)}"
+        objective = _mapping(scope.get("objective") or values.get("objective"))
+        if scope.get("kind") == "read" and objective.get("kind") != "contrastive":
+            yield f"{prefix}kind: a read stage trains the reader of objective.kind: contrastive. Set that."
         if prefix:
             yield from _stage_conflicts(prefix[:-1], scope, _mapping(scope.get("data") or values.get("data")))
 
@@ -114,11 +119,11 @@ def _stage_conflicts(name: str, stage: dict[str, Any], data: dict[str, Any]) -> 
     kind = stage.get("kind")
     if (stage.get("steps") is None) == (stage.get("epochs") is None):
         yield f"{name}: give exactly one of steps and epochs."
-    if kind in ("warmup", "text", "sft") and stage.get("image_ratio", 2 / 3) != 2 / 3:
+    if kind in ("read", "warmup", "text", "sft") and stage.get("image_ratio", 2 / 3) != 2 / 3:
         yield f"{name}.image_ratio: only a joint stage mixes images and text."
     if kind in ("text", "sft") and stage.get("objective"):
         yield f"{name}.objective: is for pages, and a {kind} stage has none."
-    if kind in ("warmup", "joint") and not data.get("pages"):
+    if kind in ("read", "warmup", "joint") and not data.get("pages"):
         yield f"data.pages: is required by {name} ({kind})."
     if kind == "text" and not (data.get("text") or data.get("pages")):
         yield f"data.text: is required by {name} (text)."
@@ -171,8 +176,11 @@ stages:
 {sections}"""
 
 
-def write_starter(path: str | Path) -> None:
-    """Write a commented config that runs as it is. An existing file is never replaced."""
+def write_starter(path: str | Path, recipe: str | None = None) -> None:
+    """Write a commented config, or the recipe of that name. An existing file is never replaced."""
+    recipes = {file.stem: file for file in Path(__file__).with_name("recipes").glob("*.yaml")}
+    if recipe is not None and recipe not in recipes:
+        raise UsageError(f"There is no recipe named '{recipe}'. {nearest(recipe, list(recipes))}")
     headings = {name: field.default for name, field in TrainConfig.model_fields.items()}
     text = _STARTER.format(
         name=Path(path).name,
@@ -186,7 +194,7 @@ def write_starter(path: str | Path) -> None:
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     try:
         with open(path, "x", encoding="utf-8") as file:
-            file.write(text)
+            file.write(recipes[recipe].read_text("utf-8") if recipe else text)
     except FileExistsError:
         raise UsageError(f"{path} already exists. Name another file, or delete that one first.") from None
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from maple_core.errors import UsageError
-from maple_train.config import TEXT_LAYER
+from maple_train.config import TEXT_LAYER, VISUAL_STAGES
 from maple_train.evaluation.models import default_folder
 from maple_train.evaluation.results import ModelScores, Score, read_results
 from maple_train.training.folder import Run, is_run, open_run
@@ -58,7 +58,9 @@ class Arm:
 
     def llm_steps(self, step: int) -> int:
         """How many steps up to `step` trained the LLM. Runs with and without a warm-up are aligned by it."""
-        return sum(line["step"] <= step and line["stage"] != "warmup" for line in self.lines("train"))
+        return sum(
+            line["step"] <= step and line["stage"] not in VISUAL_STAGES for line in self.lines("train")
+        )
 
     def lines(self, event: str) -> list[dict[str, Any]]:
         return [line for line in self.metrics if line["event"] == event]

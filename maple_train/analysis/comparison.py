@@ -13,6 +13,7 @@ from maple_core.terminal import duration
 from maple_train.analysis.arms import Arm
 from maple_train.analysis.blocks import COLOURS, Block, Bold, Missing, Picture, Table, panels, scaled, title
 from maple_train.analysis.differences import Difference
+from maple_train.config import VISUAL_STAGES
 from maple_train.evaluation.benchmarks import SOURCES
 from maple_train.evaluation.results import METRICS, Score, format_score
 
@@ -137,7 +138,9 @@ def costs(arm: Arm) -> Iterator[dict[str, Any]]:
     lines = [line for line in arm.lines("train") if not last or line["step"] <= last]
     for warm_up in (False, True):
         # The counters in the log are running totals.
-        chosen = [(a, b) for a, b in itertools.pairwise([{}, *lines]) if (b["stage"] == "warmup") == warm_up]
+        chosen = [
+            (a, b) for a, b in itertools.pairwise([{}, *lines]) if (b["stage"] in VISUAL_STAGES) == warm_up
+        ]
         if chosen:
             used = {key: sum((b.get(key) or 0) - (a.get(key) or 0) for a, b in chosen) for key in _COUNTERS}
             yield {

@@ -12,6 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from maple_train.analysis.arms import Arm
 from maple_train.analysis.blocks import COLOURS, Block, Missing, Picture, panels, scaled, title
 from maple_train.analysis.comparison import scored
+from maple_train.config import VISUAL_STAGES
 
 _STEPS = "steps that trained the LLM"
 _MIN_POINTS = 3
@@ -136,7 +137,7 @@ def loss_at(arm: Arm, step: int, modality: str) -> float | None:
     """The held-out loss of the LLM saved at `step`; without validation, the recent training loss."""
     assert arm.run
     if step == 0:  # Take the loss after warm-up, which leaves the base LLM unchanged.
-        warm_up = itertools.takewhile(lambda line: line["stage"] == "warmup", arm.lines("train"))
+        warm_up = itertools.takewhile(lambda line: line["stage"] in VISUAL_STAGES, arm.lines("train"))
         step = max((line["step"] for line in warm_up), default=0)
     stage = next((snapshot.stage_index for snapshot in arm.run.snapshots() if snapshot.step >= step), -1)
     weights = arm.run.config.for_stage(stage).loss.by_name()
@@ -164,7 +165,9 @@ def correlation_section(arms: list[Arm]) -> Iterator[Block]:
         fits = []
         for modality, arm in itertools.product(("image", "text"), runs):
             if modality in _modalities(arm):
-                points = [p | {"loss": loss_at(arm, p["step"], modality)} for p in curve(arm, task, metric)]
+                points: list[dict[str, Any]] = [
+                    p | {"loss": loss_at(arm, p["step"], modality)} for p in curve(arm, task, metric)
+                ]
                 points = [point for point in points if point["loss"] is not None]
                 if fit := least_squares([p["loss"] for p in points], [p["score"] for p in points]):
                     fits.append({"model": arm.label, "loss": modality, "points": points, **fit})

@@ -42,7 +42,7 @@ def visual_snapshots(arm: Arm) -> list[Snapshot]:
     """Snapshots up to the last stage with pages, after which the LLM drifts from the visual modules."""
     if not arm.run or not arm.run.config.uses("image"):
         return []
-    steps = [line["step"] for line in arm.lines("train") if line["stage"] in ("warmup", "joint")]
+    steps = [line["step"] for line in arm.lines("train") if line["stage"] in ("read", "warmup", "joint")]
     return [each for each in arm.run.snapshots() if each.has_visual and each.step <= max(steps, default=0)]
 
 

@@ -15,6 +15,7 @@ from maple_train.analysis.arms import load_arms
 from maple_train.analysis.blocks import Missing, Picture, style
 from maple_train.analysis.differences import compare, findings
 from maple_train.evaluation.models import choose_device
+from maple_train.training.page_use import page_use
 
 FORMAT = 1
 _DPI = 144
@@ -54,9 +55,12 @@ def write_report(
     folder.mkdir(parents=True, exist_ok=True)
     differences = compare(arms)
     skipped = reconstructions.missing_inputs(arms, pages)
+    uses = {arm.label: page_use(arm.metrics) for arm in arms if arm.run and arm.run.config.uses("image")}
     analyses = {
         "Scores": comparison.scores_section(arms),
         "Differences": comparison.differences_section(differences),
+        "Does the LLM use the pages?": [f"{label}: {text}" for label, text in uses.items()]
+        or ["No run has pages."],
         "What each run used": comparison.costs_section(arms),
         "Over training": dynamics.curves_section(arms),
         "Loss against score": dynamics.correlation_section(arms),
@@ -81,6 +85,7 @@ def write_report(
         [f"{each.what} Run: {each.command}" for each in missing],
         {
             "scores": scores,
+            "page_use": uses,
             "differences": [asdict(each) for each in differences],
             "costs": [cost for arm in arms for cost in comparison.costs(arm)],
         },

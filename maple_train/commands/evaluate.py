@@ -54,7 +54,8 @@ def evaluate(
         from maple_train.evaluation import runner
 
         options = {name: value for name, value in context.params.items() if name != "json"}
-        evaluation = runner.evaluate(**options | {"tasks": ",".join(tasks or [])})
+        options["tasks"] = ",".join(tasks or [])
+        evaluation = runner.evaluate(**options)
         lines = [*str(evaluation).splitlines(), f"Scores and outputs are in {evaluation.folder}"]
         output.result(evaluation.summary(), lines)
 

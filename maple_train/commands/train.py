@@ -15,13 +15,16 @@ app = typer.Typer()
 @app.command()
 def init(
     config: Annotated[Path, typer.Argument(help="The file to write.")] = Path("config.yaml"),
+    recipe: Annotated[
+        str | None, typer.Option(help="learn-from-pages trains a reader, and then the LLM on what it reads.")
+    ] = None,
     json: JsonFlag = False,
 ) -> None:
     """Write a commented config to start from."""
     with command(json, extra="train") as output:
         from maple_train.config_file import write_starter
 
-        write_starter(config)
+        write_starter(config, recipe)
         output.result(
             {"config": str(config)},
             [f"Wrote {config}. Train with: maple-train run {shlex.quote(str(config))}"],

@@ -19,7 +19,7 @@ class MicroBatch:
     batch: Any
     """As the objective laid it out."""
     lengths: list[int]
-    """The planned LLM tokens of each sequence."""
+    """The LLM tokens of each sequence: those of `batch.sequences` if there is one, else as planned."""
     weight: int
     """1, or 0 for a filler: a rank with no share of the step must still take part in it."""
     seed: int
@@ -84,6 +84,12 @@ class Feed:
         # Training steps count from 1, so no training step has the masks and noise of step 0.
         return self._load(name, stream, one_pass(stream, budget), seed=0, step=0)
 
+    def other_page(self) -> Any:
+        """A batch of one training page, the same on every rank: the longest of the first few."""
+        stream = self.inputs.training["image"]
+        longest = max(one_pass(stream, 8 * self.config.batch.tokens), key=lambda sample: sample.span.tokens)
+        return next(self._load("image", stream, [longest], seed=0, step=0)).batch
+
     def _load(
         self, name: str, stream: Stream, samples: Sequence[Sample], seed: int, step: int
     ) -> Generator[MicroBatch, None, None]:
@@ -97,9 +103,10 @@ class Feed:
                 )
                 for place in places
             ]
+            batch, planned = self.objectives[name].lay_out(contents), [lengths[place] for place in places]
             yield MicroBatch(
-                batch=self.objectives[name].lay_out(contents),
-                lengths=[lengths[place] for place in places],
+                batch=batch,
+                lengths=batch.sequences.lengths if hasattr(batch, "sequences") else planned,
                 weight=1 if share else 0,
                 seed=int(generator(seed, Draw.TORCH, step, places[0]).integers(2**63)),
             )

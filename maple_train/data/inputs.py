@@ -140,7 +140,10 @@ class DataOpener:
     def _pages(self, sources: tuple[Source, ...], count_tokens: CountTokens) -> _Opened:
         datasets, given = self.datasets(sources), [source.weight for source in sources]
         splits = [
-            [PagePool(dataset, pages, count_tokens, self.limit) for pages in split_pages(dataset, held)]
+            [
+                PagePool(dataset, pages, count_tokens, self.limit, held_out)
+                for pages, held_out in zip(split_pages(dataset, held), (False, True), strict=True)
+            ]
             for dataset, held in datasets
         ]
         weights = source_weights(given, [training.tokens for training, _ in splits])

@@ -1,5 +1,6 @@
 """Page datasets as pools for the planner. Planning reads their index only."""
 
+import dataclasses
 import functools
 import hashlib
 import threading
@@ -34,6 +35,14 @@ class Segment:
     """For masks and noise. It depends only on the seed, the step and the segment's place in the step."""
     turn: tuple[int, int] = (0, 1)
     """This segment's place in a random order of the step's segments, and their number."""
+    held_out: bool = False
+    """True in validation."""
+
+    def covers(self, points: NDArray[np.floating], cell: int) -> NDArray[np.bool_]:
+        """Whether each x, y of `points` [P, 2], in pixels, lies in the segment's run of tiles."""
+        column, row = (points // TILE).T
+        tile = row * (self.page.grid[1] * cell // TILE) + column
+        return (tile >= self.tiles.min()) & (tile <= self.tiles.max())
 
     def share_of(self, total: int) -> int:
         """This segment's part of `total`, when that is spread evenly over the whole step."""
@@ -87,8 +96,10 @@ class PagePool:
     # Validation reads pages while the next steps are being loaded on another thread.
     _reading = threading.Lock()
 
-    def __init__(self, dataset: Dataset, pages: NDArray[np.intp], count: CountTokens, limit: int) -> None:
-        self.dataset, self.pages = dataset, pages
+    def __init__(
+        self, dataset: Dataset, pages: NDArray[np.intp], count: CountTokens, limit: int, held_out: bool
+    ) -> None:
+        self.dataset, self.pages, self._held_out = dataset, pages, held_out
         self._count, self._limit = count, limit
 
     def __len__(self) -> int:
@@ -107,7 +118,8 @@ class PagePool:
             return self.dataset[page]
 
     def load(self, span: Span, random: np.random.Generator, turn: tuple[int, int]) -> Segment:
-        return cut_segment(self.read(span.item), self.dataset.cell, span, random, turn)
+        segment = cut_segment(self.read(span.item), self.dataset.cell, span, random, turn)
+        return dataclasses.replace(segment, held_out=self._held_out)
 
     @functools.cached_property
     def tokens(self) -> int:

@@ -1,7 +1,9 @@
 """Any Hugging Face causal LM, run on packed sequences that cannot see each other."""
 
+import contextlib
 import inspect
 import logging
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import torch
@@ -28,6 +30,11 @@ def _split_attention(
 ) -> tuple[Tensor, None]:
     if any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias")):
         raise NotImplementedError("this model's attention is more than a scaled dot product")
+    if "maple_sequences" not in options:
+        raise MapleError(
+            "During training the LLM takes packed sequences. Run it with model.backbone.hidden_states, or "
+            "set model.attention: sdpa to call model.llm itself."
+        )
     query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
     sequences, scale = options["maple_sequences"], options.get("scaling")
     return packed_attention(query, key, value, sequences, causal=True, scale=scale)[None], None
@@ -49,6 +56,7 @@ class Backbone:
         self.llm = llm
         self.packing: Packing = "rows"
         self.logit_rule: LogitRule | None = None
+        self._replace: Callable[[Tensor, Sequences], Tensor] | None = None
         self._own_attention = llm.config._attn_implementation
 
     def hidden_states(self, inputs: Tensor, sequences: Sequences) -> Tensor:
@@ -56,18 +64,28 @@ class Backbone:
         return self._run(self.llm.base_model, inputs, sequences)
 
     def cross_entropy(self, ids: Tensor, sequences: Sequences, scored: Tensor, labels: Tensor) -> Tensor:
-        """The summed loss of `labels` [S] at the places `scored` [S] of `ids` [T]."""
+        """The summed loss of `labels` [S] at the places `scored` [S] of `ids` [T] or embeddings [T, E]."""
         if self.logit_rule is None:
             logits = self._run(self.llm, ids, sequences).index_select(0, scored)
             return F.cross_entropy(logits.float(), labels, reduction="sum")
         hidden = self.hidden_states(ids, sequences).index_select(0, scored)
         return chunked_cross_entropy(hidden, self.llm.get_output_embeddings(), labels, self.logit_rule)
 
+    @contextlib.contextmanager
+    def replacing_inputs(self, replace: Callable[[Tensor, Sequences], Tensor]) -> Iterator[None]:
+        """Within the block, the LLM reads `replace(inputs, sequences)`."""
+        self._replace = replace
+        try:
+            yield
+        finally:
+            self._replace = None
+
     def use(self, packing: Packing) -> None:
         self.packing = packing
         self.llm.config._attn_implementation = _SPLIT_ATTENTION if packing == "split" else self._own_attention
 
     def _run(self, module: nn.Module, inputs: Tensor, sequences: Sequences) -> Tensor:
+        inputs = self._replace(inputs, sequences) if self._replace else inputs
         name = "inputs_embeds" if inputs.is_floating_point() else "input_ids"
         if self.packing == "rows":
             rows = nn.utils.rnn.pad_sequence(list(inputs.split(sequences.lengths)), batch_first=True)

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from maple_core.settings import Section
-from maple_data.dataset import Page
+from maple_data.dataset import Dataset, Page
 from maple_data.vae import Vae
 from maple_train.config import TrainConfig
-from maple_train.data.pages import Segment
+from maple_train.data.pages import Segment, pooled_statistics
 from maple_train.data.sequences import Sequences
 
 if TYPE_CHECKING:
@@ -36,6 +36,12 @@ class Setup:
     """The width of the LLM's input embeddings, E."""
     hidden_width: int
     """The width of the LLM's last hidden states, H."""
+    vocabulary: int
+    """The number of the LLM's token embeddings."""
+    context: int
+    """The longest sequence that the LLM may be given, in tokens."""
+    tokenizer: Any
+    """The LLM's tokenizer."""
     vae: Vae | None = None
     """The dataset's frozen VAE. None when a saved model is loaded for analysis."""
 
@@ -71,6 +77,8 @@ class Objective(nn.Module):
     """Objectives that give the same name share their weights. By default, each class has its own."""
     warning: ClassVar[str | None] = None
     """Logged once at the start of a run."""
+    needs_stage: ClassVar[str | None] = None
+    """A kind of stage that must come first, in this run or in the one that it starts from."""
     uses_llm: bool = True
     """False if `losses` never runs the LLM."""
 
@@ -117,6 +125,26 @@ class Objective(nn.Module):
         """
         raise NotImplementedError
 
+    def losses_with_other_page(self, model: MapleModel, batch: Any, other: Any) -> Mapping[str, Tensor]:
+        """`losses`, but with the LLM reading the batch `other`. Validation compares the two."""
+        inputs: list[Tensor] = []
+
+        def record(own: Tensor, _: Sequences) -> Tensor:
+            inputs.append(own)
+            return own
+
+        with model.backbone.replacing_inputs(record):
+            self.losses(model, other)
+        with model.backbone.replacing_inputs(lambda _, each: inputs[0][each.positions % len(inputs[0])]):
+            return self.losses(model, batch)
+
+    def measure(self, model: MapleModel, batch: Any) -> Mapping[str, tuple[float, int]]:
+        """Further figures for validation, each as a sum and a count. They are logged as `val_NAME`."""
+        return {}
+
+    def check_pages(self, datasets: Sequence[Dataset]) -> None:
+        """Raise a UsageError if the stage's pages do not suit the objective. Called before anything loads."""
+
     def blocks(self) -> list[nn.Module]:
         """The repeated layers, which are compiled, recomputed and sharded one at a time."""
         return []
@@ -137,8 +165,14 @@ class Objective(nn.Module):
         """For `report`: the inputs [T, E] that the LLM would get from the whole page."""
         return None
 
+    def prepare(self, llm: Any, datasets: Sequence[Dataset]) -> None:
+        """Fill the buffers, once before training, from the untrained LLM and the objective's first pages."""
+        layer = llm.get_input_embeddings()
+        sample = layer(torch.arange(0, layer.num_embeddings, max(1, layer.num_embeddings // 4096)))
+        self.calibrate(*pooled_statistics(datasets), float(sample.detach().double().square().mean().sqrt()))
+
     def calibrate(self, mean: NDArray[np.floating], std: NDArray[np.floating], embedding_size: float) -> None:
-        """Called once, before training, with the statistics of the latents and of the LLM's embeddings."""
+        """Set the statistics of the latents, and the size of the LLM's embeddings."""
         self.latent_mean.copy_(torch.as_tensor(mean))
         # A channel that never varies would otherwise have its rounding errors magnified.
         self.latent_std.copy_(torch.as_tensor(std).clamp(min=max(1e-3 * float(std.max()), 1e-6)))

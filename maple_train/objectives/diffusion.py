@@ -4,6 +4,7 @@
 Algorithm 3 is `train_step`, in training/step.py.
 """
 
+import dataclasses
 import math
 import sys
 from collections.abc import Mapping, Sequence
@@ -105,6 +106,15 @@ class DiffusionObjective(Objective):
         latents, vae = batch.latents.index_copy(0, batch.predicted, self.restore(estimate)), self.setup.vae
         errors = (pixel_error(vae, latents, batch.latents, page) for page in batch.pixel_targets if vae)
         return {"diff": loss, "pix": sum(errors, loss.new_zeros(()))}
+
+    def losses_with_other_page(
+        self, model: MapleModel, batch: PageBatch, other: PageBatch
+    ) -> dict[str, Tensor]:
+        """The LLM reads the other page's latents in this page's places, so only their content differs."""
+        rows = torch.arange(len(batch.latents), device=batch.latents.device) % len(other.latents)
+        _, u_tilde = page_to_latents(self, dataclasses.replace(batch, latents=other.latents[rows]))
+        with model.backbone.replacing_inputs(lambda own, _: u_tilde if own.shape == u_tilde.shape else own):
+            return self.losses(model, batch)
 
     def count_targets(self, batch: PageBatch) -> dict[str, int]:
         return {"diff": len(batch.predicted), "pix": sum(len(page.scored) for page in batch.pixel_targets)}

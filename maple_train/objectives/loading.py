@@ -49,11 +49,13 @@ def with_objective_defaults(config: TrainConfig) -> TrainConfig:
             continue
         found = objective_class(section["objective"]["kind"])
         known += found.loss_weights
-        section["loss"] = {**found.loss_weights, **(section["loss"] or values["loss"])}
+        section["loss"] = {**found.loss_weights, **(section["loss"] or config.loss.model_dump())}
         try:
             section["objective"] = found.Options.model_validate(section["objective"]).model_dump(mode="json")
         except pydantic.ValidationError as error:
             mistakes += [f"{where}objective.{line}" for line in describe_mistakes(found.Options, error)]
+    for index in config.page_stages:
+        known += objective_class(config.for_stage(index).objective.kind).loss_weights
     mistakes += [
         f"{where}loss.{name}: no objective has this loss. {nearest(name, list(dict.fromkeys(known)))}"
         for where, section in sections.items()

@@ -10,7 +10,7 @@ from maple_core.errors import UsageError
 from maple_train.data.chat import ensure_chat_template, stop_at_end_of_turn
 from maple_train.model.adapters import merge_adapters
 from maple_train.model.maple import MapleModel
-from maple_train.training.assembly import LatentSpace, assemble
+from maple_train.training.assembly import LatentSpace, assemble, make_setup
 from maple_train.training.checkpoints import restore_model
 from maple_train.training.folder import INITIAL, Run, Snapshot, open_snapshot
 from maple_train.training.pretrained import Pretrained, save_pretrained
@@ -31,9 +31,7 @@ def load_llm(snapshot: Snapshot, device: str | torch.device = "cpu") -> tuple[An
 def load_model(snapshot: Snapshot, device: str | torch.device = "cpu") -> tuple[MapleModel, Any]:
     """As `load_llm`, but the language model comes with the modules of the snapshot's objective."""
     if not snapshot.has_visual or snapshot.run.latent_space is None:
-        raise UsageError(
-            f"{snapshot.folder} has no visual modules, since its run has no warmup or joint stage."
-        )
+        raise UsageError(f"{snapshot.folder} has no visual modules, since its run has no stage with pages.")
     model, tokenizer = _load(snapshot, LatentSpace(**snapshot.run.latent_space))
     return model.to(device), tokenizer
 
@@ -41,11 +39,12 @@ def load_model(snapshot: Snapshot, device: str | torch.device = "cpu") -> tuple[
 def _load(snapshot: Snapshot, space: LatentSpace | None) -> tuple[MapleModel, Any]:
     run, initial = snapshot.run, initial_model(snapshot.run)
     llm = initial.load(torch.float32, run.config.model.attention)
-    model = assemble(llm, run.config, snapshot.stage_index, run.context, space)
+    tokenizer = initial.tokenizer()
+    setup = make_setup(llm, tokenizer, run.config, run.context, space) if space else None
+    model = assemble(llm, run.config, snapshot.stage_index, run.context, setup)
     restore_model(model, snapshot)
     if run.config.model.lora:
         merge_adapters(model.llm)
-    tokenizer = initial.tokenizer()
     if snapshot.chat:
         ensure_chat_template(tokenizer)
         stop_at_end_of_turn(model.llm, tokenizer)

@@ -40,6 +40,8 @@ def _shown(key: str, value: Any) -> str:
         return ""
     if key.startswith("base_loss"):
         return f"(base model {value:.4f})"
+    if key == "val_page_gap":
+        return f"({value:+.1%})"
     if key.startswith(("loss", "val_")):
         return f"{key.removeprefix('val_')} {value:.4f}"
     return _FORMATS.get(key, "").format(value)

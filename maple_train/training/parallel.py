@@ -58,9 +58,11 @@ def place(model: MapleModel, runtime: RuntimeConfig, world: World, llm_dtype: to
     for block in blocks:
         move(block)
         fully_shard(block, mesh=mesh, mp_policy=policy)
+    # An objective's frozen weights stay whole, so that it can use them while it lays out batches.
+    frozen = {p for each in model.objectives.values() for p in each.parameters() if not p.requires_grad}
     for module in (*visual_blocks, model):
         move(module)
-        fully_shard(module, mesh=mesh)
+        fully_shard(module, mesh=mesh, ignored_params=frozen)
 
 
 def replicate(model: MapleModel, world: World) -> nn.Module:

@@ -9,16 +9,15 @@ from typing import Any
 import torch
 
 from maple_core.errors import MapleError, UsageError
-from maple_data.vae import Vae
 from maple_train.config import Stage, TrainConfig
 from maple_train.config_file import check_config
 from maple_train.data.inputs import DataOpener, Inputs
 from maple_train.data.planner import mean_step_tokens
 from maple_train.model.maple import MapleModel
-from maple_train.objectives.base import Objective
+from maple_train.objectives.base import Objective, Setup
 from maple_train.objectives.loading import module_name, with_objective_defaults
 from maple_train.training import folder as layout
-from maple_train.training.assembly import LatentSpace, assemble, make_objective
+from maple_train.training.assembly import LatentSpace, assemble, make_objective, make_setup
 from maple_train.training.checkpoints import Progress, module_weights, read_progress, stored_shapes
 from maple_train.training.costs import Sizes
 from maple_train.training.folder import INITIAL, Snapshot, is_run, open_run, open_snapshot
@@ -52,7 +51,7 @@ class Plan:
     """What model.start_from names, while it is still needed."""
     source: Pretrained
     data: DataOpener
-    vae: Vae | None
+    setup: Setup | None
     space: LatentSpace | None
     context: int
     sizes: Sizes
@@ -86,20 +85,22 @@ def make_plan(config: TrainConfig, pins: dict[str, str] | None = None) -> Plan:
     data = DataOpener(
         config, source.tokenizer(), llm.get_input_embeddings().num_embeddings, context, pins or {}
     )
-    vae = space = None
+    setup = space = None
     for dataset in data.first_pages()[:1]:
-        vae, space = dataset.vae, LatentSpace(dataset.manifest.vae.sha256, dataset.cell, dataset.channels)
+        space = LatentSpace(dataset.manifest.vae.sha256, dataset.cell, dataset.channels)
+        setup = make_setup(llm, data.tokenizer, config, context, space, dataset.vae)
     stages: list[StagePlan] = []
     for index, stage in enumerate(config.stages):
         with torch.device("meta"):
-            own = config.for_stage(config.page_stage(index)) if space else config
-            objective = make_objective(llm, own, space, vae) if space else None
+            objective = make_objective(setup, config.page_stage(index)) if setup else None
         inputs, first = data.open(index, objective), stages[-1].steps.stop if stages else 1
         stages.append(StagePlan(inputs, objective, range(first, first + _steps(stage, config, inputs))))
     with torch.device("meta"):
-        shapes = assemble(llm, config, 0, context, space, vae)
+        shapes = assemble(llm, config, 0, context, setup)
     sizes = Sizes.of(shapes)
-    plan = Plan(config, given, checkpoint, progress, start, source, data, vae, space, context, sizes, stages)
+    plan = Plan(
+        config, given, checkpoint, progress, start, source, data, setup, space, context, sizes, stages
+    )
     _check_objectives(plan, shapes)
     if checkpoint:
         check_data(checkpoint.run, data.fingerprints, plan.stage_ends, progress)
@@ -125,6 +126,17 @@ def _check_objectives(plan: Plan, model: MapleModel) -> None:
             raise UsageError(
                 f"stages.{index}: the modules of {kind} differ in shape from those of another stage or of "
                 "the checkpoint. Stages with the same objective share its weights, so the shapes must agree."
+            )
+        objective.check_pages(
+            [dataset for dataset, _ in plan.data.datasets(config.for_stage(index).data.pages)]
+        )
+        earlier = {stage.kind for stage in config.stages[:index]}
+        inherited = plan.start and plan.start.step and name in inherited_modules(config, plan.start)
+        resumed = plan.checkpoint and config.model.start_from
+        if objective.needs_stage and not (objective.needs_stage in earlier or inherited or resumed):
+            raise UsageError(
+                f"stages.{index}: {kind} needs a {objective.needs_stage} stage before it, or "
+                "model.start_from naming a run that had one."
             )
         if not plan.sizes.trained(config.stages[index], objective):
             raise UsageError(f"stages.{index}: {kind} has no parameters, and this stage trains nothing else.")

@@ -24,6 +24,7 @@ from maple_train.training.folder import INITIAL, MODEL, Run, open_run
 from maple_train.training.forecast import describe
 from maple_train.training.loop import Observers, run_stage
 from maple_train.training.metrics import MetricsLog, check_trackers, open_metrics
+from maple_train.training.page_use import page_use
 from maple_train.training.plan import Plan, make_plan
 from maple_train.training.pretrained import save_pretrained
 from maple_train.training.stage import enter_stage
@@ -91,6 +92,8 @@ def train(config: TrainConfig, callbacks: Sequence[Callback] = ()) -> Result:
                 write_llm(checkpoint, run.folder / MODEL)
                 run.updated(has_checkpointed=True, exported_step=step)
             world.barrier()
+        if world.is_leader and config.uses("image"):
+            logger.info("%s", page_use(run.metrics()))
         return Result(run.folder, step, last, step - first, run.folder / MODEL)
 
 

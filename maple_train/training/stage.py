@@ -10,18 +10,18 @@ from torch import nn
 
 from maple_train.config import Stage
 from maple_train.data.feed import Feed
-from maple_train.data.pages import pooled_statistics
 from maple_train.model.adapters import is_adapter
 from maple_train.model.maple import MapleModel
 from maple_train.objectives.loading import module_name
 from maple_train.objectives.text import NextToken
-from maple_train.training.assembly import assemble, embedding_size
+from maple_train.training.assembly import assemble
 from maple_train.training.checkpoints import (
     load_weights,
     module_weights,
     read_progress,
     restore_model,
     restore_optimizer,
+    stored_shapes,
 )
 from maple_train.training.costs import holds_fp32_llm
 from maple_train.training.export import initial_model
@@ -65,8 +65,17 @@ def enter_stage(plan: Plan, run: Run, index: int, checkpoint: Snapshot | None, w
     """`checkpoint` lies in the stage or at the end of the one before; None is the start of the run."""
     config, stage, progress = plan.config, plan.config.stages[index], plan.progress
     llm = initial_model(run).load(attention=config.model.attention)
-    model = assemble(llm, config, index, plan.context, plan.space, plan.vae)
-    _calibrate(model, plan)
+    model = assemble(llm, config, index, plan.context, plan.setup)
+    inherited = inherited_modules(config, plan.start) if plan.start and plan.start.has_visual else {}
+    _prepare(
+        model,
+        plan,
+        {
+            name
+            for name in model.objectives
+            if name in inherited or (checkpoint and stored_shapes(checkpoint, name))
+        },
+    )
     # A frozen LLM still passes gradients through to f_MAR, so it is frozen by these flags, not by no_grad.
     for name, parameter in llm.named_parameters():
         parameter.requires_grad_(stage.trains_llm and (is_adapter(name) or not config.model.lora))
@@ -77,8 +86,8 @@ def enter_stage(plan: Plan, run: Run, index: int, checkpoint: Snapshot | None, w
 
     if checkpoint:
         restore_model(model, checkpoint)
-    elif plan.start and plan.start.has_visual:
-        for name, stored_name in inherited_modules(config, plan.start).items():
+    elif plan.start:
+        for name, stored_name in inherited.items():
             load_weights(plan.start, module_weights(model.objectives[name], stored_name))
     # Compiling the check's few short sequences would be wasted.
     with evaluating(model, world), torch.compiler.set_stance("force_eager"):
@@ -92,15 +101,17 @@ def enter_stage(plan: Plan, run: Run, index: int, checkpoint: Snapshot | None, w
     scaler.load_state_dict(
         scaler.state_dict() | {"scale": progress.loss_scale, "_growth_tracker": progress.steps_at_scale}
     )
-    if plan.vae is not None:
-        plan.vae.to(world.device)
+    if plan.setup and plan.setup.vae:
+        plan.setup.vae.to(world.device)
     feed = make_feed(plan, index, model, world.rank, world.size)
     return ActiveStage(plan, world, index, model, replicate(model, world), optimizer, scaler, feed)
 
 
-def _calibrate(model: MapleModel, plan: Plan) -> None:
-    """Each objective gets the statistics of the first pages that it trains on. A checkpoint replaces them."""
-    for config in map(plan.config.for_stage, reversed(plan.config.page_stages)):
-        mean, std = pooled_statistics([dataset for dataset, _ in plan.data.datasets(config.data.pages)])
-        objective = model.objectives[module_name(plan.config, config.objective.kind)]
-        objective.calibrate(mean, std, embedding_size(model.llm))
+def _prepare(model: MapleModel, plan: Plan, saved: set[str]) -> None:
+    """Each objective with no `saved` weights is prepared on the first pages that it trains on."""
+    for config in map(plan.config.for_stage, plan.config.page_stages):
+        if (name := module_name(plan.config, config.objective.kind)) not in saved:
+            model.objectives[name].prepare(
+                model.llm, [each for each, _ in plan.data.datasets(config.data.pages)]
+            )
+            saved.add(name)

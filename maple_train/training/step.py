@@ -26,7 +26,7 @@ def train_step(stage: ActiveStage, step: Step, progress: Progress) -> dict[str, 
     micro-batches nor the number of ranks change the gradient.
     """
     config, world, objective = stage.feed.config, stage.world, stage.feed.objectives[step.stream]
-    weights, scale = config.loss.by_name(), stage.scaler.get_scale()
+    weights, scale = {**objective.loss_weights, **config.loss.by_name()}, stage.scaler.get_scale()
     counts = world.sum(add_up(target_counts(objective, micro) for micro in step.micro_batches))
     # DDP and FSDP average the ranks' gradients, so the factor of `world.size` turns that into a sum.
     factors = {name: world.size * weights[name] / max(count, 1) for name, count in counts.items()}
@@ -50,12 +50,16 @@ def target_counts(objective: Any, micro: MicroBatch) -> dict[str, int]:
 
 
 def summed_losses(
-    module: nn.Module, stage: ActiveStage, objective: Any, micro: MicroBatch
+    module: nn.Module, stage: ActiveStage, objective: Any, micro: MicroBatch, *other: Any
 ) -> dict[str, Tensor]:
-    """Each of the objective's losses, summed over the micro-batch's targets."""
+    """Each of the objective's losses, summed over the micro-batch's targets.
+
+    Given `other`, a batch of another page, the LLM reads that page in place of the micro-batch's own.
+    """
     torch.manual_seed(micro.seed)
     with stage.world.autocast():
-        losses = module(objective.losses, to_device(micro.batch, stage.world.device))
+        task = objective.losses_with_other_page if other else objective.losses
+        losses = module(task, *to_device((micro.batch, *other), stage.world.device))
     counts, name = objective.count_targets(micro.batch), type(objective).__name__
     if not losses.keys() == counts.keys() == objective.loss_weights.keys():
         raise MapleError(

@@ -43,10 +43,13 @@ def assert_identical(output, reference):
 
 
 def assert_close(output, reference, event="train"):
-    """Every figure agrees to a relative 1e-5."""
+    """Every figure agrees to a relative 1e-5. `val_page_gap` is itself a relative difference of two."""
     for line, expected in zip(lines(output, event), lines(reference, event), strict=True):
         assert line == {
-            k: v if isinstance(v, str) else pytest.approx(v, rel=1e-5) for k, v in expected.items()
+            k: v
+            if isinstance(v, str)
+            else pytest.approx(v, rel=1e-5, abs=1e-5 if k == "val_page_gap" else 1e-12)
+            for k, v in expected.items()
         }
 
 

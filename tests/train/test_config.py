@@ -9,7 +9,7 @@ from maple_core.errors import UsageError
 from maple_core.settings import read_yaml
 from maple_data.config import BuildConfig
 from maple_train.cli import app
-from maple_train.config import MAR_PRESETS, TrainConfig
+from maple_train.config import MAR_PRESETS, Stage, TrainConfig
 from maple_train.config_file import check_config, load_config
 from maple_train.training.optimizer import peak_rates, rates_at
 
@@ -131,6 +131,8 @@ def test_a_stage_inherits_the_keys_that_its_own_sections_leave_out(load):
     assert (second.objective.kind, second.objective.noise_draws) == ("next", 4)
     assert (second.data.pages, second.data.text[0].path) == (config.data.pages, "notes")
     assert TrainConfig.model_validate(config.model_dump(mode="json")) == config
+    as_objects = dict(config) | {"stages": [Stage(kind="joint", steps=1, data={"text": "notes"})]}
+    assert TrainConfig(**as_objects).for_stage(0).data == second.data
 
 
 @pytest.mark.parametrize(

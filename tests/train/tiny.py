@@ -109,7 +109,9 @@ def make_objective(channels=8, cell=16, vae=None, loss=None, **options):
     """A built-in objective with fresh weights, for the tiny LLMs."""
     values = settings("llm", "pages", "run", objective=options, loss=loss or {})
     config = TrainConfig.model_validate(values)
-    return objective_class(config.objective.kind)(Setup(config, cell, channels, 32, 32, vae))
+    return objective_class(config.objective.kind)(
+        Setup(config, cell, channels, 32, 32, VOCABULARY, 1024, make_tokenizer(), vae)
+    )
 
 
 def save_rows(path, rows):

@@ -65,6 +65,20 @@ class EveryOtherCell(Masked):
         return np.arange(len(segment.cells)) % 2 == 0
 
 
+class MaskedWithPenalty(Masked):
+    loss_weights = {"diff": 1.0, "pix": 0.2, "size": 0.05}  # noqa: RUF012
+
+    def count_targets(self, batch):
+        return super().count_targets(batch) | {"size": len(batch.predicted)}
+
+    def losses(self, model, batch):
+        return super().losses(model, batch) | {"size": self.conditions(model, batch).square().mean(1)}
+
+
+class LightRow(Denoise):
+    loss_weights = {"clean": 1.0, "row": 0.01}  # noqa: RUF012
+
+
 class Miscounted(Denoise):
     def count_targets(self, batch):
         return {"clean": 1, "row": 1}

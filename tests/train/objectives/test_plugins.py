@@ -93,6 +93,14 @@ def test_a_built_in_objective_can_be_subclassed_and_keeps_its_options(make_confi
     assert len(list(result.output.glob("samples/*.png"))) == 2
 
 
+def test_each_stages_objective_has_its_own_default_weights_and_may_add_a_loss(make_config):
+    kinds = ("Denoise", "LightRow", "MaskedWithPenalty")
+    stages = [{"kind": "warmup", "steps": 1, "objective": {"kind": f"{PLUGINS}:{kind}"}} for kind in kinds]
+    _, light, penalised = runs.lines(train(make_config(objective=DENOISE, stages=stages)).output)
+    assert light["loss"] == pytest.approx(light["loss_clean"] + 0.01 * light["loss_row"])
+    assert penalised["loss_size"] > 0
+
+
 @pytest.mark.parametrize(
     ("sections", "message"),
     [

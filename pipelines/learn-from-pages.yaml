@@ -1,0 +1,1 @@
+../maple_train/recipes/learn-from-pages.yaml
