@@ -43,7 +43,7 @@ def test_help_imports_no_heavy_library():
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
 
 
-@pytest.mark.parametrize("script", ["demo", "page_vae", "study"])
+@pytest.mark.parametrize("script", ["demo", "page_vae", "planted_facts", "study"])
 def test_every_pipeline_has_help(script):
     line = [sys.executable, ROOT / "pipelines" / f"{script}.py", "--help"]
     assert "usage:" in subprocess.run(line, capture_output=True, text=True, check=True).stdout.lower()
