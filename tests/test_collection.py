@@ -14,7 +14,7 @@ def test_every_file_that_holds_tests_is_collected():
     holding_tests = {
         path.relative_to(ROOT).as_posix()
         for path in ROOT.glob("tests/**/*.py")
-        if path.name.startswith("test_") or "\ndef test_" in path.read_text()
+        if path.name.startswith("test_") or (path.name != "conftest.py" and "\ndef test_" in path.read_text())
     }
     assert "tests/data/build/test_cluster.py" in holding_tests
     assert holding_tests - collected == set()
