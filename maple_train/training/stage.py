@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from maple_data.dataset import Dataset
 from maple_train.config import Stage
 from maple_train.data.feed import Feed
 from maple_train.model.adapters import is_adapter
@@ -67,15 +68,9 @@ def enter_stage(plan: Plan, run: Run, index: int, checkpoint: Snapshot | None, w
     llm = initial_model(run).load(attention=config.model.attention)
     model = assemble(llm, config, index, plan.context, plan.setup)
     inherited = inherited_modules(config, plan.start) if plan.start and plan.start.has_visual else {}
-    _prepare(
-        model,
-        plan,
-        {
-            name
-            for name in model.objectives
-            if name in inherited or (checkpoint and stored_shapes(checkpoint, name))
-        },
-    )
+    restored = {name for name in model.objectives if checkpoint and stored_shapes(checkpoint, name)}
+    for name in sorted(model.objectives.keys() - inherited.keys() - restored):
+        model.objectives[name].prepare(llm, _first_pages_of(name, plan))
     # A frozen LLM still passes gradients through to f_MAR, so it is frozen by these flags, not by no_grad.
     for name, parameter in llm.named_parameters():
         parameter.requires_grad_(stage.trains_llm and (is_adapter(name) or not config.model.lora))
@@ -107,11 +102,8 @@ def enter_stage(plan: Plan, run: Run, index: int, checkpoint: Snapshot | None, w
     return ActiveStage(plan, world, index, model, replicate(model, world), optimizer, scaler, feed)
 
 
-def _prepare(model: MapleModel, plan: Plan, saved: set[str]) -> None:
-    """Each objective with no `saved` weights is prepared on the first pages that it trains on."""
-    for config in map(plan.config.for_stage, plan.config.page_stages):
-        if (name := module_name(plan.config, config.objective.kind)) not in saved:
-            model.objectives[name].prepare(
-                model.llm, [each for each, _ in plan.data.datasets(config.data.pages)]
-            )
-            saved.add(name)
+def _first_pages_of(name: str, plan: Plan) -> list[Dataset]:
+    """The datasets of the first stage that trains the objective `name`."""
+    stages = map(plan.config.for_stage, plan.config.page_stages)
+    first = next(stage for stage in stages if module_name(plan.config, stage.objective.kind) == name)
+    return [dataset for dataset, _ in plan.data.datasets(first.data.pages)]

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from maple_core.errors import MapleError, UsageError
+from maple_data.vae.page import cpu_has_bf16
 from maple_train.config import RuntimeConfig
 
 Value = TypeVar("Value")
@@ -73,7 +74,7 @@ def local_world(runtime: RuntimeConfig) -> World:
             "runtime.device: is cuda, but this torch sees no GPU. Install a CUDA build, or use cpu."
         )
     device = torch.device("cpu")
-    has_bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    has_bf16 = cpu_has_bf16()
     if runtime.device != "cpu" and torch.cuda.is_available():
         index = int(os.environ.get("LOCAL_RANK", 0))
         if index >= torch.cuda.device_count():
