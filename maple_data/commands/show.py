@@ -38,4 +38,4 @@ def show(
         )
         contents = shown if written.pages else "the reasons why the dataset holds no page"
         text = f"Wrote {written.out} ({byte_size(written.bytes)}): {contents}."
-        output.result(dataclasses.asdict(written), text, exit_code=0 if written.pages else 1)
+        output.result(dataclasses.asdict(written), [text], exit_code=0 if written.pages else 1)
